@@ -1,0 +1,1 @@
+"""Readers: sysfs and procfs below one root, and the kubelet's own files."""

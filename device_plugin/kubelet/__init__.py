@@ -1,0 +1,1 @@
+"""The device-plugin face: one server per resource, registered with the kubelet."""

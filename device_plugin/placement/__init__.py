@@ -1,0 +1,1 @@
+"""The pure, exact choice of devices and CPUs."""
