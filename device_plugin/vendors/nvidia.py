@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from device_plugin.config.schema import Config
-from device_plugin.host.files import below
+from device_plugin.host import files
 from device_plugin.host.nvidia import procfs, xids
 from device_plugin.model.device import Device, Reading, address_order
 from device_plugin.model.grant import DeviceNode, Grant, Mount, Variable
@@ -179,6 +179,6 @@ def _hits(xid: Xid, device: Device) -> bool:
 def _find_node(host: Host, path: str) -> DeviceNode | None:
     """A driver in a container, as the GPU Operator runs it, makes its nodes below its own root."""
     for host_path in ((host.nvidia.driver_root or "").rstrip("/") + path, path):
-        if os.path.exists(below(host.root, host_path)):
+        if os.path.exists(files.below(host.root, host_path)):
             return DeviceNode(path, host_path)
     return None
