@@ -57,7 +57,7 @@ def _evidence(cluster):
             yield str(log), "\n".join(lines[-LOG_LINES_SHOWN:])
     if cluster.apiserver.running:
         warnings = ("events", "--field-selector=type=Warning")
-        for query in (("pods",), warnings):
+        for query in (("pods", "--output=wide"), warnings):
             yield query[0], cluster.kubectl("get", *query, "--all-namespaces", check=False)
     yield "full logs", str(kept)
 

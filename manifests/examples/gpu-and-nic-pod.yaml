@@ -1,0 +1,25 @@
+# A GPU and the RDMA NIC nearest to it. Ask for both in the same container to have them paired.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: gpu-and-nic
+spec:
+  restartPolicy: Never
+  containers:
+    - name: main
+      image: busybox:1.36
+      command:
+        - sh
+        - -c
+        - |
+          echo "NVIDIA_VISIBLE_DEVICES=$NVIDIA_VISIBLE_DEVICES"
+          echo "PCIDEVICE_RDMA_NIC=$PCIDEVICE_RDMA_NIC"
+          ls /dev/infiniband
+          trap exit TERM; sleep 1d & wait
+      securityContext:
+        capabilities:
+          add: [IPC_LOCK] # RDMA pins memory.
+      resources:
+        limits:
+          nvidia.com/gpu: 1
+          rdma/nic: 1
