@@ -70,6 +70,7 @@ class Pool(Section, frozen=True, kw_only=True):
     models: tuple[str, ...] = ()  # Shell patterns, against the model or the PCI ID.
     addresses: tuple[Address, ...] = ()
     drivers: tuple[str, ...] = ()
+    rdma: bool | None = None  # Whether a NIC has an RDMA device. None: either.
     virtual_functions: bool | None = None  # None: physical functions, and any that `addresses` names.
     replicas: Replicas = 1
     move_into_pod: bool = False

@@ -4,14 +4,47 @@ import os
 from pathlib import Path
 
 MAX_BYTES = 1 << 20  # A sysfs attribute is one page; a few procfs tables are longer.
+MAX_LINKS = 40  # The kernel's own limit for one path.
+
+
+def below(root: Path, host_path: Path | str) -> Path:
+    """Return where we find a path of the host. Its links, such as /var/run -> /run, stay below the root."""
+    done: list[str] = []
+    todo = str(host_path).split("/")
+    links = 0
+    while todo:
+        part = todo.pop(0)
+        if part == "..":
+            del done[-1:]
+        elif part not in ("", "."):
+            try:
+                target = os.readlink(os.path.join(root, *done, part))
+            except OSError:
+                done.append(part)
+                continue
+            links += 1
+            if links > MAX_LINKS:
+                return Path(os.devnull, "link-loop")  # Nothing can exist there.
+            if target.startswith("/"):
+                done.clear()
+            todo[:0] = target.split("/")
+    return root.joinpath(*done)
 
 
 def read_text(path: Path | str) -> str | None:
     try:
-        with open(path, "rb", buffering=4096) as file:
-            return file.read(MAX_BYTES).decode("utf-8-sig", "replace").strip()
+        descriptor = os.open(path, os.O_RDONLY)  # Half the cost of open(), and scans read thousands.
     except OSError:
         return None
+    try:
+        data = b""
+        while len(data) < MAX_BYTES and (more := os.read(descriptor, 1 << 16)):
+            data += more
+        return data.decode("utf-8-sig", "replace").strip()
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
 
 
 def read_int(path: Path | str, base: int = 10) -> int | None:
@@ -34,3 +67,9 @@ def link_name(path: Path | str) -> str | None:
         return os.path.basename(os.readlink(path))
     except OSError:
         return None
+
+
+def list_numbers(folder: Path | str, prefix: str) -> list[int]:
+    """Return each N, in rising order, for which the folder has an entry `<prefix>N`."""
+    tails = (name[len(prefix) :] for name in list_names(folder) if name.startswith(prefix))
+    return sorted(int(tail) for tail in tails if tail.isdecimal())

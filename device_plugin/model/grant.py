@@ -33,7 +33,7 @@ class Variable(msgspec.Struct, frozen=True):
     """One item of a comma-separated variable."""
 
     name: str
-    item: str
+    item: str  # Empty: unknown. The variable is then left out, since a shorter list would mislead.
     json_object: bool = False  # The item is a member of a JSON object, so the list goes in braces.
 
 
@@ -51,7 +51,7 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True):
         lists: dict[str, list[str]] = {}
         for variable in self.variables:
             lists.setdefault(variable.name, []).append(variable.item)
-        env = {name: ",".join(items) for name, items in lists.items()}
+        env = {name: ",".join(items) for name, items in lists.items() if all(items)}
         for name in {variable.name for variable in self.variables if variable.json_object}:
             env[name] = f"{{{env[name]}}}"
         return env

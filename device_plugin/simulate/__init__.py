@@ -1,0 +1,1 @@
+"""Made-up hosts and a kubelet stand-in, for `demo`, `serve --simulate` and tests."""
