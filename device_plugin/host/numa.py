@@ -35,7 +35,7 @@ def read_nodes_and_cpus(root: Path) -> tuple[tuple[NumaNode, ...], tuple[Cpu, ..
 
 
 def nearest_with_cpus(node: int, nodes: Mapping[int, NumaNode], hints: Iterable[int | None]) -> int | None:
-    """Return the node itself if it has CPUs, else the nearest that has. The first hint that fits breaks a tie."""
+    """Return the nearest node with CPUs, which may be itself. The first hint that fits breaks a tie."""
     with_cpus = [other.id for other in nodes.values() if other.cpus]
     if node in with_cpus or not with_cpus:
         return node

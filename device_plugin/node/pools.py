@@ -42,7 +42,7 @@ def idle_entries(config: Config, devices: Sequence[Device]) -> Iterator[str]:
     taken = {_first_pool(config, device) for device in devices}
     for pool in config.pools:
         if pool not in taken:
-            yield f"The pool {pool.resource} matches no device that an earlier pool left. Check its selectors."
+            yield f"The pool {pool.resource} matches no device. Check its selectors and the pools above."
     for entry in config.resource_list:
         if not any(matching_selectors(entry, device) for device in devices):
             yield f"The resourceList entry {entry.resource} matches no device. Check its selectors."
