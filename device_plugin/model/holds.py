@@ -80,7 +80,7 @@ class Hold(msgspec.Struct, frozen=True, kw_only=True):
     api: Literal["device-plugin", "dra"]
     shared_as: str | None = None  # The replica's ID. None: the whole device.
     resource: str | None = None  # With `id`, what the kubelet calls it. None for a claim.
-    id: str | None = None
+    id: str | None = None  # None too where the kubelet has lost its record of the hold.
     pod_uids: tuple[str, ...] = ()  # Empty while the kubelet is still admitting the pod.
     container: str | None = None
     claim: Claim | None = None

@@ -29,6 +29,7 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
     devices: tuple[Device, ...] = ()  # Offered or not, in order of PCI address.
     offers: tuple[Offer, ...] = ()  # Cordoned devices too: they stay listed.
     not_offered: dict[str, str] = {}  # By device key: why it is in no pool, and what would change that.
+    absent: dict[str, str] = {}  # By device key: why a device that was here is gone. It stays listed.
     cordoned: frozenset[str] = frozenset()  # Device keys.
     notices: tuple[str, ...] = ()  # What the operator should know, such as a missing NVML.
     labels: dict[str, str] = {}  # Node labels that a family asks for, such as its NVLink domain.

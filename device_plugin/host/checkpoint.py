@@ -1,0 +1,91 @@
+"""Reads the kubelet's record of which container has which device IDs. We never write it."""
+
+import os
+from pathlib import Path
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from device_plugin.wire.deviceplugin.v1beta1 import api_pb2
+
+Stamp = tuple[int, int, int] | None
+
+
+class DamagedCheckpoint(Exception):
+    pass
+
+
+class Entry(msgspec.Struct, frozen=True, kw_only=True):
+    """What one container has of one resource."""
+
+    pod_uid: str
+    container: str
+    resource: str
+    numa_nodes: dict[str, int | None]  # By device ID.
+    # The saved Allocate answer, which the kubelet replays at every start of the container.
+    nodes: frozenset[str] = frozenset()
+    env: dict[str, str] = {}
+
+
+class Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+    entries: tuple[Entry, ...] = ()
+    registered: dict[str, list[str]] = {}  # Each resource's healthy IDs.
+
+
+class _Entry(msgspec.Struct):
+    PodUID: str
+    ContainerName: str
+    ResourceName: str
+    DeviceIDs: dict[int, list[str] | None] | None = None
+    AllocResp: bytes | None = None
+
+
+class _Data(msgspec.Struct):
+    PodDeviceEntries: list[_Entry] | None = None
+    RegisteredDevices: dict[str, list[str] | None] | None = None
+
+
+class _File(msgspec.Struct):
+    Data: _Data
+
+
+def stamp(path: Path | str) -> Stamp:
+    """Tell one version of a file from the next. Inodes are recycled, so the inode alone would not."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_size
+
+
+def read(path: Path) -> Checkpoint | None:
+    """Return None where the kubelet has written no checkpoint."""
+    try:
+        return parse(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise DamagedCheckpoint(error.strerror) from error
+
+
+def parse(data: bytes) -> Checkpoint:
+    try:
+        found = msgspec.json.decode(data, type=_File).Data
+        entries = tuple(map(_entry, found.PodDeviceEntries or ()))
+    except (msgspec.DecodeError, DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedCheckpoint(str(error)) from error
+    registered = {resource: ids or [] for resource, ids in (found.RegisteredDevices or {}).items()}
+    return Checkpoint(entries=entries, registered=registered)
+
+
+def _entry(saved: _Entry) -> Entry:
+    answer = api_pb2.ContainerAllocateResponse.FromString(saved.AllocResp or b"")
+    by_node = saved.DeviceIDs or {}
+    return Entry(
+        pod_uid=saved.PodUID,
+        container=saved.ContainerName,
+        resource=saved.ResourceName,
+        numa_nodes={id: None if node < 0 else node for node, ids in by_node.items() for id in ids or ()},
+        nodes=frozenset(device.container_path for device in answer.devices),
+        env=dict(answer.envs),
+    )

@@ -1,0 +1,96 @@
+"""Reads how the kubelet is set up, and which pods it still has."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from device_plugin.host import files
+from device_plugin.model.cpus import parse_list
+from device_plugin.model.paths import Paths
+
+_FLAGS = {
+    "--topology-manager-policy": "topologyManagerPolicy",
+    "--topology-manager-scope": "topologyManagerScope",
+    "--reserved-cpus": "reservedSystemCPUs",
+}
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """None: neither the kubelet's command line nor its config file could be read."""
+
+    topology_policy: str | None = None
+    topology_scope: str | None = None
+    reserved_cpus: frozenset[int] | None = None
+
+
+class _CpuManagerState(msgspec.Struct):
+    policyName: str
+
+
+def pod_folders(paths: Paths) -> frozenset[str] | None:
+    """Return the UIDs of the pods that have a folder, or None if the kubelet's folder shows nothing."""
+    try:
+        return frozenset(os.listdir(paths.kubelet_dir / "pods"))
+    except OSError:
+        return None
+
+
+def cpu_manager_policy(paths: Paths) -> str | None:
+    text = files.read_text(paths.kubelet_dir / "cpu_manager_state")
+    try:
+        return msgspec.json.decode(text, type=_CpuManagerState).policyName if text else None
+    except msgspec.DecodeError:
+        return None
+
+
+def read_settings(paths: Paths) -> Settings:
+    """Layer the config file, its drop-ins and the flags, as the kubelet does."""
+    flags = _kubelet_flags(paths.host_root)
+    layers = [_read_config(file) for file in _config_files(paths, flags or {})]
+    if flags is None and not any(layers):
+        return Settings()
+    values = {key: value for layer in layers for key, value in layer.items() if isinstance(value, str)}
+    values |= {key: flags[flag] for flag, key in _FLAGS.items() if flags and flag in flags}
+    try:
+        reserved = parse_list(values.get("reservedSystemCPUs", ""))
+    except ValueError:  # The kubelet does not start with such a list.
+        reserved = frozenset()
+    return Settings(
+        topology_policy=values.get("topologyManagerPolicy") or "none",
+        topology_scope=values.get("topologyManagerScope") or "container",
+        reserved_cpus=reserved or None,
+    )
+
+
+def _kubelet_flags(root: Path) -> dict[str, str] | None:
+    for pid in files.list_names(root / "proc"):
+        if pid.isdigit() and files.read_text(f"{root}/proc/{pid}/comm") == "kubelet":
+            words = (files.read_text(f"{root}/proc/{pid}/cmdline") or "").split("\0")
+            split = [part for word in words for part in word.split("=", 1)]
+            return {flag: value for flag, value in itertools.pairwise(split) if flag.startswith("--")}
+    return None
+
+
+def _config_files(paths: Paths, flags: dict[str, str]) -> Iterator[Path]:
+    if "--config" in flags:
+        yield files.below(paths.host_root, flags["--config"])
+    elif not flags:
+        yield paths.kubelet_dir / "config.yaml"  # Where kubeadm puts it.
+    if "--config-dir" in flags:
+        yield from sorted(files.below(paths.host_root, flags["--config-dir"]).rglob("*.conf"))
+
+
+def _read_config(path: Path) -> dict[str, object]:
+    text = files.read_text(path)
+    if not text:
+        return {}
+    import yaml  # An agent with no config never needs it.
+
+    try:
+        found = yaml.load(text, Loader=yaml.CBaseLoader)
+    except yaml.YAMLError:
+        return {}
+    return found if isinstance(found, dict) else {}

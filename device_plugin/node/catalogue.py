@@ -1,0 +1,35 @@
+"""An inventory, indexed by every name that a device can be asked for by."""
+
+import functools
+import string
+
+from device_plugin.model.device import Device
+from device_plugin.model.inventory import Inventory, Offer
+from device_plugin.placement.devices import Layout
+
+
+class Catalogue:
+    def __init__(self, inventory: Inventory) -> None:
+        self.inventory = inventory
+        self.devices = {device.key: device for device in inventory.devices}
+        self.offers = {offer.device.key: offer for offer in inventory.offers}
+        self.pools: dict[str, dict[str, Offer]] = {}  # By resource, then ID.
+        for offer in inventory.offers:
+            self.pools.setdefault(offer.resource, {}).update(dict.fromkeys(offer.ids, offer))
+        # The numbers of a device that is gone may be another's by now.
+        self.present = [device for device in inventory.devices if device.key not in inventory.absent]
+        self.node_owners = {node: device for device in self.present for node in device.nodes}
+        self._by_id = {device.id: device for device in inventory.devices}
+        self._by_prefix = {d.replica_prefix or f"{d.id}::": d for d in inventory.devices}
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout(self.inventory.offers)
+
+    def named(self, id: str) -> Device | None:
+        """Return the device that has this ID, or a replica with it under any config."""
+        return self._by_id.get(id) or self._by_prefix.get(id.rstrip(string.digits))
+
+    def is_replica(self, id: str, key: str) -> bool:
+        device, offer = self.named(id), self.offers.get(key)
+        return device is not None and (id != device.id or (offer is not None and offer.shared))

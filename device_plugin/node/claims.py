@@ -1,0 +1,82 @@
+"""Checks a claim against the ledger, and chooses exclusive CPUs."""
+
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from device_plugin.model.errors import Refusal
+from device_plugin.model.holds import Claim, CpuRequest, Hold, Pin
+from device_plugin.node.ledger import Ledger
+from device_plugin.node.view import HoldIndex
+from device_plugin.placement.cpus import choose_cpus
+
+
+def admit(ledger: Ledger, claim: Claim, cpu_requests: Sequence[CpuRequest]) -> Claim:
+    """Return the claim as it is to be booked. A repeat keeps its CPUs and its record of the host's NICs."""
+    earlier = ledger.claims.get(claim.uid)
+    if earlier and earlier.devices == claim.devices:
+        _check_cpus_can_be_pinned(ledger, cpu_requests)
+        return msgspec.structs.replace(earlier, pods=claim.pods)
+    _check_devices(ledger, claim)
+    _check_cpus_can_be_pinned(ledger, cpu_requests)
+    own = [device.key for device in claim.devices]
+    near = _numa_nodes(ledger, own) or _numa_nodes(
+        ledger, (hold.key for hold in ledger.view.holds.all if set(hold.pod_uids) & set(claim.pods))
+    )
+    free = ledger.cpus.offered - ledger.cpus.exclusive
+    cpus: dict[str, frozenset[int]] = {}
+    # The narrowest first, so that a wide request never takes the one CPU that another names.
+    for request in sorted(cpu_requests, key=lambda request: len(request.among)):
+        chosen = _choose(ledger, free & request.among, request.count, near)
+        cpus[request.request] = cpus.get(request.request, frozenset()) | chosen
+        free -= chosen
+    return msgspec.structs.replace(claim, cpus=cpus)
+
+
+def choose_pin(ledger: Ledger, pod_uid: str, container: str, count: int, running_on: frozenset[int]) -> Pin:
+    """A container that already runs on as many free CPUs keeps them, as after a lost state file."""
+    _check_cpus_can_be_pinned(ledger, [count])
+    free = ledger.cpus.offered - ledger.cpus.exclusive
+    if len(running_on) == count and running_on <= free:
+        return Pin(pod_uid=pod_uid, container=container, cpus=running_on)
+    of_pod = [hold for hold in ledger.view.holds.all if pod_uid in hold.pod_uids]
+    own = [hold for hold in of_pod if ledger.container_has(hold, pod_uid, container)]
+    near = _numa_nodes(ledger, (hold.key for hold in own))
+    return Pin(pod_uid=pod_uid, container=container, cpus=_choose(ledger, free, count, near))
+
+
+def _check_devices(ledger: Ledger, claim: Claim) -> None:
+    view = ledger.view
+    if claim.devices and ledger.kubelet.damage:
+        raise Refusal(f"the devices' holders are unknown: {ledger.kubelet.damage}")
+    pending = HoldIndex(ledger.kubelet.pending_holds())
+    for device in claim.devices:
+        if device.admin:
+            continue
+        if device.key in view.withheld:
+            raise Refusal(f"device {device.name} {view.withheld[device.key]}")
+        others: list[Hold] = view.holds.against(device.key, device.replica)
+        for other in others + pending.against(device.key, device.replica):
+            if ledger.is_in_use(other) and not (other.claim and other.claim.uid == claim.uid):
+                raise Refusal(
+                    f"device {device.name} is held by {view.holder(other)}; waiting for it to be free"
+                )
+
+
+def _check_cpus_can_be_pinned(ledger: Ledger, wanted: Sequence[object]) -> None:
+    if wanted and ledger.cpus.blocker:
+        raise Refusal(f"no CPUs are offered: {ledger.cpus.blocker}")
+
+
+def _numa_nodes(ledger: Ledger, keys: Iterable[str]) -> set[int]:
+    devices = (ledger.catalogue.devices.get(key) for key in keys)
+    return {d.location.numa_node for d in devices if d and d.location.numa_node is not None}
+
+
+def _choose(ledger: Ledger, free: frozenset[int], count: int, near: set[int]) -> frozenset[int]:
+    inventory = ledger.catalogue.inventory
+    strategy = ledger.config.placement
+    chosen = choose_cpus(inventory.cpus, inventory.numa_nodes, free, count, near=near, strategy=strategy)
+    if chosen is None:
+        raise Refusal(f"{count} exclusive CPUs are wanted, and only {len(free)} are free")
+    return chosen

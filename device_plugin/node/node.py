@@ -1,0 +1,287 @@
+"""The one door to the ledger. Any thread may call any method; no I/O happens under the ledger's lock."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+
+import msgspec
+
+from device_plugin.config.schema import Config
+from device_plugin.host import checkpoint, kubelet
+from device_plugin.model.errors import Refusal
+from device_plugin.model.grant import Grant
+from device_plugin.model.holds import Claim, CpuRequest, Pin, Pod
+from device_plugin.model.inventory import Inventory
+from device_plugin.model.paths import Paths
+from device_plugin.node import admission, claims
+from device_plugin.node.ledger import Ledger
+from device_plugin.node.snapshot import NodeObject, Snapshot
+from device_plugin.node.state import State, StateFile
+
+REWRITE_WAIT = 2.0  # Every admission on the node waits while we wait for the kubelet's checkpoint.
+
+
+class Node:
+    def __init__(
+        self,
+        paths: Paths,
+        config: Config,
+        file: StateFile,
+        saved: State,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.paths = paths
+        self._checkpoint = str(paths.checkpoint)
+        self._file = file
+        self._clock = clock
+        self._ledger = Ledger(config, saved)
+        self._boot_state = saved
+        self._saved: State | None = None
+        self._snapshot: Snapshot | None = None
+        self._lock = threading.Lock()
+        self._reading = threading.Lock()  # Keeps an older checkpoint from being loaded over a newer one.
+        self._saving = threading.RLock()  # One change to claims or pins at a time, from check to disk.
+        self._listeners: list[threading.Event] = []
+        self._grant_listeners: list[threading.Event] = []
+
+    def snapshot(self) -> Snapshot:
+        """The same object comes back until something changes."""
+        with self._lock:
+            if self._snapshot is None:
+                self._snapshot = self._ledger.snapshot()
+            return self._snapshot
+
+    def subscribe(self, wake: threading.Event, *, to_grants: bool = False) -> None:
+        """Set `wake` after each change. Only those who ask hear of an Allocate, as a woken thread slows it."""
+        self._listeners = [*self._listeners, wake]
+        if to_grants:
+            self._grant_listeners = [*self._grant_listeners, wake]
+
+    def unsubscribe(self, wake: threading.Event) -> None:
+        self._listeners = [each for each in self._listeners if each is not wake]
+        self._grant_listeners = [each for each in self._grant_listeners if each is not wake]
+
+    # What the scanner and the faces learn.
+
+    def set_host(self, config: Config, inventory: Inventory, faults: dict[str, str]) -> None:
+        ledger = self._ledger
+        if (config, inventory, faults) != (ledger.config, ledger.catalogue.inventory, ledger.faults):
+            with self._changing():
+                ledger.config, ledger.faults = config, faults
+                if inventory != ledger.catalogue.inventory:
+                    ledger.set_inventory(inventory)
+
+    def set_kubelet(self, settings: kubelet.Settings, static_cpu_manager: bool) -> None:
+        self._assign(kubelet_settings=settings, static_cpu_manager=static_cpu_manager)
+
+    def set_standby(self, rivals: Mapping[str, str]) -> None:
+        self._assign(standby=dict(rivals))
+
+    def set_nri_connected(self, connected: bool) -> None:
+        self._assign(nri_connected=connected)
+
+    def set_node_object(self, node_object: NodeObject) -> None:
+        self._assign(node_object=node_object)
+
+    def set_pods(self, pods: Iterable[Pod]) -> None:
+        self._assign(pods={pod.uid: pod for pod in pods})
+        self._find_ended()
+
+    def set_expected_claims(self, expected: Iterable[Claim]) -> None:
+        """Claims that are allocated to this node's pods count from now on, before their prepare."""
+        self._assign(expected_claims={claim.uid: claim for claim in expected})
+
+    def set_notice(self, topic: str, text: str | None) -> None:
+        """Tell the operator of a lasting condition, or with None that it is over. It is logged once."""
+        if self._ledger.notices.get(topic) != text:
+            with self._changing() as ledger:
+                ledger.notices.pop(topic, None)
+                if text:
+                    ledger.notices[topic] = text
+
+    def refresh(self) -> None:
+        """Catch up with the kubelet's checkpoint and pod folders."""
+        self._read_checkpoint()
+        self._find_ended()
+
+    def save(self, boot_state: State) -> None:
+        """Save what no reply waits for, with the scanner's facts about this boot."""
+        self._boot_state = boot_state
+        with contextlib.suppress(Refusal):  # The notice tells of it, and the next round tries again.
+            self._save()
+
+    # The device-plugin API.
+
+    def prefer(
+        self, resource: str, available: Sequence[str], must_include: Sequence[str], size: int
+    ) -> list[str]:
+        self._read_checkpoint()
+        with self._lock:
+            return admission.prefer(self._ledger, resource, available, must_include, size, self._clock())
+
+    def allocate(self, resource: str, requests: Sequence[Sequence[str]]) -> list[Grant]:
+        """Book the devices in memory, until the kubelet's checkpoint takes over. May be repeated."""
+        self._read_checkpoint()
+        if self._ledger.pods:
+            self._refuse_double_grant(resource, [id for ids in requests for id in ids])
+        with self._lock:
+            grants = admission.allocate(self._ledger, resource, requests, self._clock())
+            self._snapshot = None
+        for listener in self._grant_listeners:
+            listener.set()
+        return grants
+
+    def check_start(self, resource: str, ids: Collection[str]) -> None:
+        self.refresh()
+        with self._lock:
+            admission.check_start(self._ledger, resource, ids)
+
+    # Claims and CPUs. Each change is on disk before its call returns, or it did not happen.
+
+    def prepare(self, claim: Claim, cpu_requests: Sequence[CpuRequest] = ()) -> Claim:
+        """Return the claim with its CPUs, or raise Refusal. May be repeated."""
+        self.refresh()
+        with self._saved_change() as ledger:
+            ledger.claims[claim.uid] = booked = claims.admit(ledger, claim, cpu_requests)
+        return booked
+
+    def unprepare(self, uid: str) -> None:
+        """An unknown claim is no error."""
+        with self._saved_change() as ledger:
+            ledger.claims.pop(uid, None)
+            ledger.expected_claims.pop(uid, None)
+
+    def pin(self, pod_uid: str, container: str, count: int, running_on: frozenset[int] = frozenset()) -> Pin:
+        """Return a container's exclusive CPUs, the same at each of its restarts, or raise Refusal."""
+        self._read_checkpoint()
+        with self._saved_change() as ledger:
+            pin = ledger.pins.pop((pod_uid, container), None)
+            if pin is None or len(pin.cpus) != count or not pin.cpus <= ledger.cpus.online:
+                ledger.forget_derived()
+                pin = claims.choose_pin(ledger, pod_uid, container, count, running_on)
+            ledger.pins[pod_uid, container] = pin
+        return pin
+
+    def unpin(self, is_over: Callable[[Pin], bool]) -> None:
+        if any(map(is_over, self.snapshot().pins)):
+            with self._saved_change() as ledger:
+                ledger.pins = {name: pin for name, pin in ledger.pins.items() if not is_over(pin)}
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[Ledger]:
+        with self._lock:
+            try:
+                yield self._ledger
+            finally:
+                self._ledger.forget_derived()
+                self._snapshot = None
+        for listener in self._listeners:
+            listener.set()
+
+    @contextlib.contextmanager
+    def _saved_change(self) -> Iterator[Ledger]:
+        with self._saving:
+            before = dict(self._ledger.claims), dict(self._ledger.pins)
+            try:
+                with self._changing() as ledger:
+                    yield ledger
+                if before != (ledger.claims, ledger.pins):
+                    self._save()
+            except Refusal:
+                with self._changing() as ledger:
+                    ledger.claims, ledger.pins = before
+                raise
+
+    def _assign(self, **values: object) -> None:
+        if any(getattr(self._ledger, name) != value for name, value in values.items()):
+            with self._changing() as ledger:
+                for name, value in values.items():
+                    setattr(ledger, name, value)
+
+    def _save(self) -> None:
+        with self._saving:
+            with self._lock:
+                state = msgspec.structs.replace(
+                    self._boot_state,
+                    claims=tuple(self._ledger.claims.values()),
+                    pins=tuple(self._ledger.pins.values()),
+                    records=tuple(self._ledger.kubelet.records),
+                    resources=frozenset(self._ledger.offered_ids),
+                    node_addresses=self._ledger.node_object.addresses,
+                )
+            if state == self._saved:
+                return
+            try:
+                self._file.save(state)
+            except OSError as error:
+                self._saved = None
+                problem = f"cannot write {self._file.path}: {error.strerror}. Free or repair that disk"
+                self.set_notice("state", f"Claims and exclusive CPUs are refused: {problem}.")
+                raise Refusal(problem) from error
+            self._saved = state
+            self.set_notice("state", None)
+
+    def _read_checkpoint(self) -> None:
+        holds = self._ledger.kubelet
+        if checkpoint.stamp(self._checkpoint) == holds.stamp:
+            return
+        with self._reading:
+            # Stamp before reading: a write in between then costs one more read, and hides nothing.
+            stamp = checkpoint.stamp(self._checkpoint)
+            try:
+                found, damage = checkpoint.read(self.paths.checkpoint), None
+            except checkpoint.DamagedCheckpoint as error:
+                found = None
+                damage = (
+                    f"{self._checkpoint} is damaged ({error}). The kubelet rewrites it after our next list."
+                )
+            written = self._clock() - max(0, time.time() - stamp[1] / 1e9) if stamp else 0
+            folders = kubelet.pod_folders(self.paths)
+            with self._changing() as ledger:
+                if damage and not holds.damage:
+                    ledger.resends.update(ledger.offered_ids.keys())
+                holds.damage = damage
+                holds.load(found, stamp, ledger.catalogue, written)
+                ledger.released_pods.clear()
+                self._settle(folders)
+
+    def _find_ended(self) -> None:
+        with self._reading:
+            folders = kubelet.pod_folders(self.paths)
+            with self._lock:
+                changed = self._settle(folders)
+        if changed:
+            for listener in self._listeners:
+                listener.set()
+
+    def _settle(self, folders: frozenset[str] | None) -> bool:
+        ledger, now = self._ledger, self._clock()
+        ledger.pod_folders = folders or frozenset()
+        ended = ledger.kubelet.find_ended(ledger.pods, folders, now)
+        dropped, resend = ledger.kubelet.settle(now)
+        ledger.resends.update(resend)
+        if changed := ended or dropped or bool(resend):
+            ledger.forget_derived()
+            self._snapshot = None
+        return changed
+
+    def _refuse_double_grant(self, resource: str, ids: Sequence[str]) -> None:
+        """The kubelet drops ended pods before it allocates, so a holder in a checkpoint written now is alive."""
+        with self._lock:
+            if not admission.doubly_given(self._ledger, resource, ids):
+                return
+        holds = self._ledger.kubelet
+        before = holds.stamp
+        with self._changing() as ledger:
+            ledger.resends[resource] += 1
+        deadline = time.monotonic() + REWRITE_WAIT
+        while holds.stamp == before and time.monotonic() < deadline:
+            time.sleep(0.005)
+            self._read_checkpoint()
+        with self._lock:
+            if holds.stamp != before and (found := admission.doubly_given(ledger, resource, ids)):
+                raise Refusal(
+                    f"{resource} {found[0].id} is held by {ledger.view.holder(found[0])}, and the kubelet has "
+                    "picked it twice, as it can when something polls its pod-resources List. Recreate the pod."
+                )
