@@ -83,7 +83,7 @@ class Api:
         """Return the objects that match both selectors, by default from every namespace."""
         query = urlencode({"labelSelector": labels, "fieldSelector": fields})
         reply = self.request("GET", f"{self._path(kind, None, namespace)}?{query}")
-        return json.loads(reply)["items"]
+        return json.loads(reply).get("items", [])  # Kubernetes 1.30 leaves out some empty lists.
 
     def apply(self, *sources):
         """Create or update all that `objects_in` finds, and return the stored objects."""

@@ -16,7 +16,8 @@ from pathlib import Path
 
 import yaml
 
-from tests.e2e.harness.processes import POLL_SECONDS, CommandError, run, wait_until
+from tests.e2e.harness.isolation import run_without_traces
+from tests.e2e.harness.processes import POLL_SECONDS, CommandError, python_calling, run, wait_until
 from tests.e2e.harness.programs import CACHE, CHART, REPOSITORY, cache_lock, cached, debian_mirror
 
 BUILD_INPUTS = ("Dockerfile", ".dockerignore", "setup.cfg", "pyproject.toml", "device_plugin/**/*")
@@ -93,17 +94,18 @@ def _build(sandbox, environment, archive):
 
     def buildah(*arguments):
         store = (f"--root={sandbox.folder}/store", f"--runroot={sandbox.folder}/run")
-        command = sandbox.wrap("buildah", *store, "--storage-driver=overlay", *arguments)
-        return run(*command, env=environment).stdout.strip()
+        command = ("buildah", *store, "--storage-driver=overlay", *arguments)
+        traceless = python_calling(run_without_traces, sandbox.folder, *command)
+        run(*sandbox.wrap(*traceless), env=environment, cwd=REPOSITORY)
 
     environment = environment | {"TMPDIR": str(sandbox.folder), "BUILDAH_ISOLATION": "chroot"}
     base = cached("base-image", make_base) / "root.tar"
     policy_file = sandbox.folder / "policy.json"
     policy_file.write_text('{"default": [{"type": "insecureAcceptAnything"}]}')  # All is local.
     policy = f"--signature-policy={policy_file}"
-    empty = buildah("from", policy, "scratch")
-    buildah("add", empty, base, "/")
-    buildah("commit", policy, "--rm", empty, "localhost/base")
+    buildah("from", policy, "--name=base", "scratch")
+    buildah("add", "base", base, "/")
+    buildah("commit", policy, "--rm", "base", "localhost/base")
     archive.unlink(missing_ok=True)
     buildah(
         *("build", policy, "--pull-never", "--build-arg=BASE=localhost/base"),

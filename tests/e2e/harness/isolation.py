@@ -5,9 +5,11 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from tests.e2e.harness.processes import run
+from tests.e2e.harness.programs import DEBIAN
 from tests.e2e.harness.sandbox import CGROUP_ROOT, cgroup_hierarchies
 
 NAMESPACES = ("--net", "--uts", "--ipc", "--cgroup")
@@ -40,6 +42,17 @@ def _mount(kind, target, options="defaults"):
     run("mount", "--no-mtab", "-t", kind, "-o", options, kind, target)
 
 
+def _divert_writes(folder, scratch):
+    upper, work = tempfile.mkdtemp(dir=scratch), tempfile.mkdtemp(dir=scratch)
+    Path(upper).chmod(0o755)
+    _mount("overlay", folder, f"lowerdir={folder},upperdir={upper},workdir={work}")
+
+
+def _require_own_namespaces():
+    if os.getpid() != 1:
+        raise SystemExit("This would change the real machine. Run python -m tests.e2e.harness.")
+
+
 def _make_network():
     socket.sethostname(NODE_NAME)
     commands = f"""
@@ -57,11 +70,7 @@ def _make_network():
 def _make_folders():
     _mount("tmpfs", "/run", "mode=755")
     LOG_DIR.mkdir(parents=True)
-    # The overlay keeps even the empty mount points below off the machine's disk.
-    upper, work = RUN_DIR / "var-lib", RUN_DIR / "var-lib-work"
-    upper.mkdir()
-    work.mkdir()
-    _mount("overlay", "/var/lib", f"lowerdir=/var/lib,upperdir={upper},workdir={work}")
+    _divert_writes("/var/lib", RUN_DIR)  # Keeps even the mount points below off the machine's disk.
     for folder in ("/var/log", "/var/lib/kubelet", "/var/lib/containerd", "/var/lib/cni"):
         _mount("tmpfs", folder, "mode=755")
 
@@ -110,10 +119,19 @@ def _make_numa_nodes():
             (node / f"cpu{cpu}").symlink_to(f"../../cpu/cpu{cpu}")
 
 
+def run_without_traces(scratch, *command):
+    """Become `command`, with what it writes below /run and /var/lib sent to `scratch`."""
+    _require_own_namespaces()
+    for folder in ("/run", "/var/lib"):
+        _divert_writes(folder, scratch)
+    # buildah runs itself again with no LD_LIBRARY_PATH, so its libraries must be in the usual place.
+    _mount("overlay", "/usr", f"lowerdir=/usr:{DEBIAN}/usr")
+    os.execvp(command[0], command)
+
+
 def run_as_init(*command):
     """Set the namespaces up, run `command`, and reap orphans until it ends."""
-    if os.getpid() != 1:
-        raise SystemExit("This would change the real machine. Run python -m tests.e2e.harness.")
+    _require_own_namespaces()
     _make_folders()
     _make_network()
     _make_sys()
