@@ -113,6 +113,46 @@ def test_api_server_accepts_every_plain_manifest(cluster):
     assert len(cluster.list("deviceclasses")) == 9
 
 
+@pytest.mark.dra
+def test_each_device_class_selects_only_its_own_devices(cluster):
+    def device(name, kind, **more):
+        values = {key: {"bool" if key == "partition" else "string": each} for key, each in more.items()}
+        return {"name": name, "attributes": {"type": {"string": kind}, **values}}
+
+    devices = [
+        *(device(kind, kind) for kind in ("gaudi", "nic", "cpu", "imex-channel")),
+        device("amd", "gpu", family="amd", partition=False),
+        device("mig", "gpu", family="nvidia", partition=True),
+        device("nvidia", "gpu", family="nvidia", partition=False),
+    ]
+    expected = {f"{kind}.dra.numa": {kind} for kind in ("gaudi", "nic", "cpu", "imex-channel")} | {
+        "gpu.dra.numa": {"amd", "mig", "nvidia"},
+        "gpu.nvidia.com": {"nvidia"},
+        "imex.nvidia.com": {"imex-channel"},
+        "dra.cpu": {"cpu"},
+        "dra.net": {"nic"},
+    }
+    cluster.apply(MANIFESTS / "device-classes.yaml", MANIFESTS / "compatibility-classes.yaml")
+    for name in expected:  # A node each, because the classes overlap.
+        header = {"apiVersion": "resource.k8s.io/v1", "metadata": {"name": name}}
+        pool = {"name": name, "generation": 1, "resourceSliceCount": 1}
+        offer = {"driver": "dra.numa", "nodeName": name, "pool": pool, "devices": devices}
+        request = {"name": "all", "exactly": {"deviceClassName": name, "allocationMode": "All"}}
+        cluster.add_node(name)
+        cluster.apply(
+            header | {"kind": "ResourceSlice", "spec": offer},
+            header | {"kind": "ResourceClaim", "spec": {"devices": {"requests": [request]}}},
+        )
+        sources = [{"name": "all", "resourceClaimName": name}]
+        cluster.create_pod(name, resourceClaims=sources, nodeSelector={"kubernetes.io/hostname": name})
+
+    def allocated(name):
+        claim = wait_until(lambda: cluster.get("ResourceClaim", name)["status"].get("allocation"), name)
+        return {each["device"] for each in claim["devices"]["results"]}
+
+    assert {name: allocated(name) for name in expected} == expected
+
+
 def test_labelled_node_gets_its_own_config_and_no_second_agent(cluster):
     for name, labels in {"big": {"dra.numa/config": "big"}, "typo": {"dra.numa/config": "bgi"}}.items():
         cluster.add_node(name, {"pool": "gpu", "kubernetes.io/os": "linux", **labels})
@@ -201,12 +241,19 @@ def test_shipped_daemonset_gives_two_pods_one_numa_node_each(cluster, image):
 
 
 @pytest.mark.kubelet(root_dir="/var/lib/k0s/kubelet")
-def test_example_job_runs_under_a_kubelet_with_another_folder(cluster, image):
+def test_examples_run_under_a_kubelet_with_another_folder(cluster, image):
     install(cluster, simulate="reference", kubeletDir="/var/lib/k0s/kubelet")
     cluster.wait_for_allocatable(GAUDI, 8)
+    cluster.wait_for_allocatable("rdma/nic", 8)
+
+    cluster.apply(EXAMPLES / "card-and-nic-pod.yaml")
+    paired = cluster.pod("card-and-nic").wait_running()
+    variables = paired.env()
+    card_bus = int(BUS_OF_CARD[int(variables["HABANA_VISIBLE_DEVICES"])], 16)
+    assert variables["PCIDEVICE_RDMA_NIC"] == f"0000:{card_bus + 1:02x}:00.0"  # On the card's switch.
+    paired.delete()
 
     cluster.apply(EXAMPLES / "gaudi-multi-node-job.yaml")
-
     # With one node, the second worker gets its turn when the first has ended.
     wait_until(lambda: cluster.get("Job", "gaudi-job")["status"].get("succeeded") == 2, "both workers")
     logs = [pod.logs() for pod in cluster.pods("batch.kubernetes.io/job-name=gaudi-job")]

@@ -1,8 +1,8 @@
-# A GPU and the RDMA NIC nearest to it. Ask for both in the same container to have them paired.
+# A card and the RDMA NIC nearest to it. Ask for both in the same container to have them paired.
 apiVersion: v1
 kind: Pod
 metadata:
-  name: gpu-and-nic
+  name: card-and-nic
 spec:
   restartPolicy: Never
   containers:
@@ -12,7 +12,7 @@ spec:
         - sh
         - -c
         - |
-          echo "NVIDIA_VISIBLE_DEVICES=$NVIDIA_VISIBLE_DEVICES"
+          echo "HABANA_VISIBLE_DEVICES=$HABANA_VISIBLE_DEVICES"
           echo "PCIDEVICE_RDMA_NIC=$PCIDEVICE_RDMA_NIC"
           ls /dev/infiniband
           trap exit TERM; sleep 1d & wait
@@ -21,5 +21,5 @@ spec:
           add: [IPC_LOCK] # RDMA pins memory.
       resources:
         limits:
-          nvidia.com/gpu: 1
+          habana.ai/gaudi: 1 # Or nvidia.com/gpu, amd.com/gpu, gpu.intel.com/xe.
           rdma/nic: 1
