@@ -1,0 +1,1 @@
+"""The container runtime's NRI: exclusive CPUs, merged variables and NIC moves."""
