@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from device_plugin.config.schema import Config
-from device_plugin.host import files
+from device_plugin.host.files import below
 from device_plugin.host.nvidia import procfs, xids
 from device_plugin.model.device import Device, Reading, address_order
 from device_plugin.model.grant import DeviceNode, Grant, Mount, Variable
@@ -134,14 +134,17 @@ def _why_unusable(host: Host, gpu: procfs.Gpu, card: Card | None) -> str | None:
 def _by_mig(
     host: Host, config: Config, whole: Device, gpu: procfs.Gpu, card: Card | None
 ) -> tuple[Device, ...]:
-    if not (card and card.mig):
-        reason = "it is split by MIG, and NVML has not named its slices" if gpu.instances else None
-        return (replace(whole, unusable=reason),)
-    slices = [_slice(host, config, whole, mig) for mig in card.slices]
+    slices = [_slice(host, config, whole, mig) for mig in card.slices] if card else []
     # A slice that procfs lacks has been destroyed since NVML was asked.
-    present = tuple(device for device in slices if device.nodes)
-    reason = "MIG is on and it has no instances: create some with nvidia-smi mig, or turn MIG off"
-    return present or (replace(whole, unusable=reason),)
+    if present := tuple(device for device in slices if device.nodes):
+        return present
+    instances = procfs.mig_instances(host.root, gpu.minor)
+    if any("/" in instance for instance in instances):
+        return (replace(whole, unusable="it is split by MIG: waiting for NVML to name its slices"),)
+    if instances or (card and card.mig):
+        reason = "MIG is on and it has no instances: create some with nvidia-smi mig -C, or turn MIG off"
+        return (replace(whole, unusable=reason),)
+    return (whole,)
 
 
 def _slice(host: Host, config: Config, whole: Device, mig: MigSlice) -> Device:
@@ -179,6 +182,6 @@ def _hits(xid: Xid, device: Device) -> bool:
 def _find_node(host: Host, path: str) -> DeviceNode | None:
     """A driver in a container, as the GPU Operator runs it, makes its nodes below its own root."""
     for host_path in ((host.nvidia.driver_root or "").rstrip("/") + path, path):
-        if os.path.exists(files.below(host.root, host_path)):
+        if os.path.exists(below(host.root, host_path)):
             return DeviceNode(path, host_path)
     return None

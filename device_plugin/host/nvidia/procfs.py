@@ -1,5 +1,6 @@
 """What NVIDIA's kernel driver shows without any library."""
 
+import os
 import re
 from pathlib import Path
 
@@ -18,7 +19,6 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     uuid: str | None = None
     minor: int | None = None
     excluded: bool = False
-    instances: tuple[str, ...] = ()  # Of MIG: gi1 and gi1/ci0.
 
 
 def read_gpu(root: Path, address: str) -> Gpu | None:
@@ -27,21 +27,13 @@ def read_gpu(root: Path, address: str) -> Gpu | None:
     fields = _fields(folder / "information")
     if not fields and not folder.is_dir():
         return None
-    minor = _number(fields.get("Device Minor"))
     uuid = fields.get("GPU UUID", "")
     return Gpu(
         model=fields.get("Model") or None,
         uuid=uuid if _UUID.fullmatch(uuid) else None,
-        minor=minor,
+        minor=_number(fields.get("Device Minor")),
         excluded=fields.get("GPU Excluded", fields.get("Blacklisted")) == "Yes",
-        instances=() if minor is None else _instances(root, minor),
     )
-
-
-def read_gpus(root: Path) -> dict[str, Gpu]:
-    """Return the cards that the driver runs, by PCI address."""
-    gpus = {address: read_gpu(root, address) for address in list_names(root / GPUS)}
-    return {address: gpu for address, gpu in gpus.items() if gpu and not gpu.excluded}
 
 
 def slice_nodes(root: Path, minor: int, gi: int, ci: int) -> tuple[str, ...]:
@@ -64,13 +56,23 @@ def majors(root: Path) -> dict[str, int]:
     return {name: int(major) for major, name in re.findall(r"(?m)^ *([0-9]{1,9}) +(\S+)", characters)}
 
 
-def _instances(root: Path, minor: int) -> tuple[str, ...]:
+def mig_instances(root: Path, minor: int | None) -> tuple[str, ...]:
+    """Return a card's GPU and compute instances: gi1 and gi1/ci0. MIG mode itself does not show here."""
     folder = root / _CAPABILITIES / f"gpu{minor}/mig"
     found = []
     for gi in list_names(folder):
         if gi.startswith("gi"):
             found += [gi, *(f"{gi}/{ci}" for ci in list_names(folder / gi) if ci.startswith("ci"))]
     return tuple(found)
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """Return a value that differs once the file has been written or replaced."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
 
 
 def _fields(path: Path) -> dict[str, str]:

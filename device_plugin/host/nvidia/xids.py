@@ -10,9 +10,10 @@ from device_plugin.model.nvidia import Checkup, Xid
 
 DOUBLE_BIT_ECC = 48
 OFF_THE_BUS = 79
+NEW_RECOVERY_ACTION = 154
 _APPLICATION = {13, 31, 43, 45, 68, 94, 109}
-# A retired page, corrected errors, test messages, and word of a new recovery action, which a checkup reads.
-_INFORMATION = {63, 92, 106, 107, 121, 154}
+# A retired page, corrected errors and test messages. A checkup reads a new recovery action.
+_INFORMATION = {63, 92, 106, 107, 121, NEW_RECOVERY_ACTION}
 _MEMORY = {DOUBLE_BIT_ECC, 64, 95, 140}
 _NAMES = {
     DOUBLE_BIT_ECC: "double-bit ECC error",
