@@ -66,7 +66,7 @@ class Server:
         with socket.socket(socket.AF_UNIX) as trial:
             trial.bind(str(path))
         path.unlink(missing_ok=True)
-        self._workers = ThreadPoolExecutor(8, thread_name_prefix="rpc")
+        self._workers = ThreadPoolExecutor(16, thread_name_prefix="rpc")
         self._server = grpc.server(self._workers, interceptors=interceptors)
         add_services(self._server)
         try:

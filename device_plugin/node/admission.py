@@ -91,7 +91,7 @@ def check_start(ledger: Ledger, resource: str, ids: Collection[str]) -> None:
                 for other in view.holds.against(own.key, own.shared_as):
                     if other.pod_uids != (record.entry.pod_uid,) and ledger.is_in_use(other):
                         raise Refusal(
-                            f"{resource} {id} is also held by {view.holder(other)}. Delete one of the two pods."
+                            f"{resource} {id} is also held by {view.holder(other)}. Delete one of the pods."
                         )
         if node := records.stale_node(record, catalogue):
             raise Refusal(

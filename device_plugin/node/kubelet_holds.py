@@ -80,7 +80,7 @@ class KubeletHolds:
         return changed
 
     def settle(self, now: float) -> tuple[bool, set[str]]:
-        """Drop grants that are recorded or have failed. Return whether any went, and the lists to send again."""
+        """Drop recorded and failed grants. Return whether any went, and the lists to send again."""
         if not self._pending:
             return False, set()
         recorded = {(r.entry.resource, id) for r in self.live() if not r.forgotten for id in r.keys}

@@ -102,6 +102,7 @@ class Ledger:
             claims=dict(self.claims),
             pins=tuple(self.pins.values()),
             cpus=self.cpus,
+            nri_connected=self.nri_connected,
             listings={resource: lines for resource, lines in listings.items() if lines},
             resends=dict(self.resends),
             claimable=() if self.kubelet.damage else view.claimable(),
@@ -125,12 +126,12 @@ class Ledger:
         if self.kubelet.damage:
             yield f"No device is offered to claims: {self.kubelet.damage}"
         for family, rival in self.standby.items():
-            yield f"Standing by on {family} devices in both APIs, while {rival} serves them. Remove it to hand over."
+            yield f"Standing by on {family} devices while {rival} serves them. Remove it to hand over."
         if self.config.cpu.enabled and self.cpus.blocker:
             yield f"No CPUs are offered: {self.cpus.blocker}."
         policy = self.kubelet_settings.topology_policy
         if self.config.placement == "spread" and policy not in (None, "none"):
             yield (
-                f"Cannot spread devices: under topologyManagerPolicy {policy} the kubelet picks the NUMA node, "
-                "lowest first. Set that policy to none, or use placement: pack."
+                f"Cannot spread devices: under topologyManagerPolicy {policy} the kubelet picks the NUMA "
+                "node, lowest first. Set that policy to none, or use placement: pack."
             )

@@ -53,7 +53,7 @@ class Node:
             return self._snapshot
 
     def subscribe(self, wake: threading.Event, *, to_grants: bool = False) -> None:
-        """Set `wake` after each change. Only those who ask hear of an Allocate, as a woken thread slows it."""
+        """Set `wake` after each change. An Allocate counts only on request: a woken thread slows it."""
         self._listeners = [*self._listeners, wake]
         if to_grants:
             self._grant_listeners = [*self._grant_listeners, wake]
@@ -267,7 +267,7 @@ class Node:
         return changed
 
     def _refuse_double_grant(self, resource: str, ids: Sequence[str]) -> None:
-        """The kubelet drops ended pods before it allocates, so a holder in a checkpoint written now is alive."""
+        """The kubelet drops ended pods before it allocates, so a holder that it records now is alive."""
         with self._lock:
             if not admission.doubly_given(self._ledger, resource, ids):
                 return
@@ -282,6 +282,6 @@ class Node:
         with self._lock:
             if holds.stamp != before and (found := admission.doubly_given(ledger, resource, ids)):
                 raise Refusal(
-                    f"{resource} {found[0].id} is held by {ledger.view.holder(found[0])}, and the kubelet has "
-                    "picked it twice, as it can when something polls its pod-resources List. Recreate the pod."
+                    f"{resource} {found[0].id} is held by {ledger.view.holder(found[0])}. The kubelet "
+                    "picked it twice, as it can when its pod-resources List is polled. Recreate the pod."
                 )

@@ -33,6 +33,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True):
     claims: dict[str, Claim]  # Prepared ones, by UID.
     pins: tuple[Pin, ...]
     cpus: CpuView
+    nri_connected: bool
     listings: dict[str, tuple[Listed, ...]]  # What the kubelet is shown, by resource.
     resends: dict[str, int]  # By resource. When it rises, the list must be sent even if it is the same.
     claimable: tuple[tuple[Offer, str], ...]  # What the scheduler is shown: each offer with one of its IDs.

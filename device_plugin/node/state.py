@@ -84,7 +84,7 @@ class StateFile:
             raise UserError(f"cannot read {self.path}: {error.strerror}. Repair the disk.") from error
         except ValueError as error:
             log.error(
-                "The state file %s is damaged (%s). Rebuilding it from the CDI specs and the kubelet's checkpoint.",
+                "The state file %s is damaged (%s). Rebuilding it from the CDI specs and the checkpoint.",
                 self.path,
                 error,
             )

@@ -24,7 +24,7 @@ class HoldIndex:
                 self._partitions.setdefault(card, []).append(hold)
 
     def against(self, key: str, replica: str | None) -> list[Hold]:
-        """A whole card and its partitions exclude each other, as happens when its mode changes under a pod."""
+        """A whole card and its partitions exclude each other; its mode can change under a pod."""
         card = card_of(key)
         overlapping = self._partitions.get(card, []) if key == card else self._by_key.get(card, [])
         if replica is None:

@@ -1,0 +1,56 @@
+"""Files that an Allocate answer relies on. They are written ahead, so that Allocate writes nothing."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+
+from device_plugin.host import cdi
+from device_plugin.host.atomic import replace_file
+from device_plugin.model.grant import Grant, Hook
+from device_plugin.model.inventory import Offer
+from device_plugin.model.paths import DRIVER, Paths
+
+_HOOK_KIND = f"{DRIVER}/hook"
+
+
+def hook_device(hook: Hook) -> str:
+    """An Allocate answer has no field for a hook, so it names a CDI device that has one."""
+    return f"{_HOOK_KIND}={_name(hook)}"
+
+
+class Companions:
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._offers: Sequence[Offer] = ()
+        self._written: dict[Path, bytes] = {}
+
+    def write(self, offers: Sequence[Offer]) -> None:
+        """Raise OSError if a file cannot be written; the next call tries again."""
+        if offers is self._offers:
+            return
+        for path, data in self._files(offers).items():
+            if self._written.get(path) != data:
+                replace_file(path, data, mode=0o644)
+                self._written[path] = data
+        self._offers = offers
+
+    def _files(self, offers: Sequence[Offer]) -> dict[Path, bytes]:
+        found = {}
+        if hooks := {_name(hook): Grant(hooks=(hook,)) for offer in offers for hook in offer.grant.hooks}:
+            found[self._paths.cdi_dir / f"{DRIVER}-hooks.json"] = cdi.render(_HOOK_KIND, hooks)
+        # Multus keeps its folder beside the CDI one, in /var/run.
+        multus = self._paths.cdi_dir.parent / "k8s.cni.cncf.io/devinfo/dp"
+        for offer in offers:
+            if offer.grant.device_info:
+                info = msgspec.json.encode(
+                    {"type": "pci", "version": "1.1.0", "pci": offer.grant.device_info}
+                )
+                for id in offer.ids:
+                    found[multus / f"{offer.resource}-{id}-device.json".replace("/", "-")] = info
+        return found
+
+
+def _name(hook: Hook) -> str:
+    return f"{zlib.crc32(hook.path.encode()):08x}"
