@@ -69,7 +69,7 @@ def _locate(folder: str, address: str, nodes: Mapping[int, NumaNode]) -> Locatio
     return Location(
         address=address,
         numa_node=node,
-        socket=nodes[node].socket if node in nodes else None,
+        socket=nodes[node].socket if node is not None and node in nodes else None,
         root=above[roots[0]] if roots else None,
         # After the root port, each switch adds its upstream port and then a downstream port.
         switches=tuple(bridges[1::2]),

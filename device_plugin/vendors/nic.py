@@ -16,8 +16,8 @@ from device_plugin.model.grant import DeviceNode, Grant, Variable, plain_nodes
 from device_plugin.model.host import Host, PciFunction
 
 RIVALS = (
-    r"rdma/.*|vpc\.amazonaws\.com/efa|(intel\.com|mellanox\.com|openshift\.io)/.*"
-    r"|dra\.net|sriovnetwork\.k8snetworkplumbingwg\.io|.*(sriov|rdma|efa).*\.sock"
+    r"rdma/.*|vpc\.amazonaws\.com/efa|(intel\.com|mellanox\.com|openshift\.io)[/_].*"
+    r"|dra\.net|sriovnetwork\.k8snetworkplumbingwg\.io|.*(sriov|rdma|\befa\b).*\.sock"
 )
 WATCHED: tuple[str, ...] = (
     "sys/class/infiniband_verbs",
