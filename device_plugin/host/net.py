@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from device_plugin.host.files import link_name, list_names, list_numbers, read_text
+from device_plugin.host.multipath import default_next_hops
 from device_plugin.model.host import PciFunction
 
 # Open vSwitch makes this one device the master of every port, and sysfs does not tell its bridges apart.
@@ -23,7 +24,7 @@ def interface_folders(folder: Path | str) -> dict[str, str]:
 
 def read_uplinks(root: Path, functions: Iterable[PciFunction], addresses: Collection[str]) -> frozenset[str]:
     routes = _ipv4_routes(root)
-    names = {name for name, network, _ in routes if network.prefixlen == 0}
+    names = {name for name, network, _ in routes if network.prefixlen == 0} | default_next_hops(root)
     for fields in _table(root, "ipv6_route"):  # It lists every next hop, and `lo` for unreachable.
         if len(fields) == 10 and fields[1] == "00":
             names.add(fields[9])

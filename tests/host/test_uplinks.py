@@ -1,5 +1,8 @@
+import struct
+
 import pytest
 
+from device_plugin.host.multipath import hop_indexes
 from device_plugin.host.scan import read_host
 from tests.scanning import A, B, C, D, config_of, resources, scan
 
@@ -66,3 +69,18 @@ def test_a_pool_offers_the_uplink_only_by_its_address(sysfs):
     sysfs.route("eth0")
     assert A not in resources(sysfs, "pools: [{resource: a.io/nic, family: nic}]")
     assert A in resources(sysfs, f"pools: [{{resource: a.io/nic, family: nic, addresses: ['{A}']}}]")
+
+
+@pytest.mark.parametrize(
+    ("kind", "prefix_length", "expected"),
+    [
+        pytest.param(24, 0, [3, 7], id="default-route"),
+        pytest.param(24, 4, [], id="another-route"),
+        pytest.param(2, 0, [], id="error"),
+    ],
+)
+def test_every_hop_of_the_kernels_multipath_default_route_counts(kind, prefix_length, expected):
+    hops = b"".join(struct.pack("=HBBi HH4x", 16, 0, 0, index, 8, 5) for index in (3, 7))
+    attributes = struct.pack("=HHB3x HH", 5, 20, 1, 4 + len(hops), 9) + hops
+    headers = struct.pack("=IHHII BB10x", 28 + len(attributes), kind, 0, 0, 0, 2, prefix_length)
+    assert hop_indexes(headers + attributes) == expected
