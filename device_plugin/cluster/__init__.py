@@ -1,0 +1,1 @@
+"""The API server, and the only importer of its client."""
