@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property
 from itertools import repeat, zip_longest
 from operator import attrgetter
@@ -142,7 +142,9 @@ class _Resource:
         paired, spare = self._partner_masks(got, taken)
         if self.nics and spare and not paired:
             paired = self._likely_cards(size, free, must, spare, spread)
-        chosen = self._chooser.best(size, free, must, paired, spare & ~paired, spread)
+        if self.nics and paired:
+            must |= self._certain_nics(size, free, must, paired)
+        chosen = self._chooser.best(size, free & ~must, must, paired, spare & ~paired, spread)
         return [self._ids[bit][0] for bit in bits(chosen)]
 
     def choose_replicas(
@@ -175,7 +177,7 @@ class _Resource:
         if further := need - len(counts):  # Every device is in already: level their loads.
             slots = (zip(range(load[b] + counts[b], len(self._ids[b])), repeat(-b)) for b in left)
             counts.update(-bit for (_, bit), _ in zip(heapq.merge(*slots), range(further), strict=False))
-        ids = []
+        ids: list[str] = []
         for bit in bits(chosen):
             if bit in held:
                 ids += filter(included.__contains__, self._ids[bit])
@@ -194,6 +196,18 @@ class _Resource:
         near = sum(cards for nics, cards in self._by_numa_node if nics & (free | must))
         return self._card_chooser.best(size, spare & near, 0, must, free, spread)
 
+    def _certain_nics(self, size: int, free: int, must: int, cards: int) -> int:
+        """A shortcut: if the request has room for every pair, NICs with no rival on their switch are in."""
+        certain, room = 0, size - must.bit_count()
+        for nics, reach in self._by_switch:
+            if reach & cards and (rivals := nics & free):
+                unpaired = (reach & cards).bit_count() - (nics & must).bit_count()
+                if rivals.bit_count() <= unpaired:
+                    certain |= rivals
+                elif unpaired > 0:
+                    room -= unpaired
+        return certain if certain.bit_count() <= room else 0
+
     @cached_property
     def _chooser(self) -> _Chooser:
         return _Chooser(self.devices, self.partners, len(self._bit))
@@ -204,9 +218,15 @@ class _Resource:
 
     @cached_property
     def _by_numa_node(self) -> list[tuple[int, int]]:
-        node = attrgetter("location.numa_node")
-        cards = masks_by(self.partners, node)
-        return [(nics, cards.get(name, 0)) for name, nics in masks_by(self.devices, node).items()]
+        return list(self._with_partners("location.numa_node").values())
+
+    @cached_property
+    def _by_switch(self) -> list[tuple[int, int]]:
+        return [masks for switch, masks in self._with_partners("location.switch").items() if switch]
+
+    def _with_partners(self, place: str) -> dict[Hashable, tuple[int, int]]:
+        own, partners = (masks_by(devices, attrgetter(place)) for devices in (self.devices, self.partners))
+        return {name: (mask, partners.get(name, 0)) for name, mask in own.items()}
 
 
 def _mask(bit_of: Mapping[str, int], keys: Collection[str]) -> int:

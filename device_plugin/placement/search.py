@@ -5,13 +5,14 @@ only the best score for each count. Where they cross, as an island may cross NUM
 best score for each combination of counts, until both of the crossing scopes are complete.
 """
 
-from itertools import accumulate, islice
-from operator import add, sub
+from itertools import accumulate, compress, islice, pairwise, product
+from operator import add, lt, sub
 
 from device_plugin.placement.score import Ask, Scope, bits
 
 SMALL = 4  # Devices. A subtree this small has few states, so it remembers its tables.
 _REMEMBERED = 256  # Tables for each such subtree: every state of four devices and their four partners.
+_LONG = 16  # Entries. Longer tables may be quicker to combine run by run than entry by entry.
 
 # For each count: the best score, by the packed counts of the scopes that are not complete yet.
 Tallies = list[dict[int, int]]
@@ -160,9 +161,26 @@ def _combine(a: list[int], b: list[int], limit: int) -> list[int]:
     if len(a) < len(b):
         a, b = b, a
     best = a + [a[-1] + score for score in b[1 : limit + 2 - len(a)]]
+    if len(b) > _LONG:
+        a_runs, b_runs = _falling_runs(a), _falling_runs(b)
+        if len(a_runs) * len(b_runs) * _LONG < len(a) * len(b) // 4:
+            # Within two runs, taking the largest gains first is exact.
+            for (i, a_gains), (j, b_gains) in product(a_runs, b_runs):
+                totals = accumulate(sorted(a_gains + b_gains, reverse=True), initial=a[i] + b[j])
+                for count, total in zip(range(i + j, len(best)), totals, strict=False):
+                    if total > best[count]:
+                        best[count] = total
+            return best
     for taken in range(1, len(b)):
         score = b[taken]
         for count, other in enumerate(a[: limit + 1 - taken], taken):
             if score + other > best[count]:
                 best[count] = score + other
     return best
+
+
+def _falling_runs(totals: list[int]) -> list[tuple[int, list[int]]]:
+    """Cut a table where its gains rise. Return the count at which each run starts, and its gains."""
+    gains = list(map(sub, totals[1:], totals))
+    starts = [0, *compress(range(1, len(gains)), map(lt, gains, gains[1:]))]
+    return [(start, gains[start:end]) for start, end in pairwise([*starts, len(gains)])]

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from device_plugin.placement.score import Scope, Scoring, bits
 from device_plugin.placement.search import SMALL, Branch, Knot
 
-# Combinations that one knot may have to compare: tens of milliseconds. With scopes that cross at will the
-# problem is NP-hard, so a host past this gives up the least important of its crossing scopes.
-_MAX_COMBINATIONS = 100_000
+# What one knot may have to compare: enough for any 16 devices, and tens of milliseconds. With scopes that
+# cross at will the problem is NP-hard, so past this the least important of them are judged piece by piece.
+_MAX_COMBINATIONS = 2**16
 
 Tree = Branch | Knot
 
@@ -125,10 +125,22 @@ def _cross(a: int, b: int) -> bool:
 
 
 def _untangle(scopes: list[Scope]) -> list[Scope]:
-    """Drop the scopes of the least important line that cross an earlier one. They come in order of rank."""
-    losers = [s for i, s in enumerate(scopes) if any(_cross(s.mask, other.mask) for other in scopes[:i])]
-    dropped = {scope.mask for scope in losers if scope.rank == losers[-1].rank}
-    return [scope for scope in scopes if scope.mask not in dropped]
+    """Cut the least important crossing scopes along those that they cross. Scopes come in order of rank."""
+    losers = [(s, [o.mask for o in scopes[:i] if _cross(s.mask, o.mask)]) for i, s in enumerate(scopes)]
+    lowest = min(scope.rank for scope, crossed in losers if crossed)
+    losers = [(scope, crossed) for scope, crossed in losers if crossed and scope.rank == lowest]
+    kept = {scope.mask: scope for scope in scopes}
+    for scope, _ in losers:
+        del kept[scope.mask]
+    for scope, crossed in losers:
+        pieces = [scope.mask]
+        for other in crossed:
+            pieces = [part for piece in pieces for part in (piece & other, piece & ~other) if part]
+        for mask in pieces:
+            piece = kept.setdefault(mask, Scope(mask=mask, rank=lowest))
+            piece.charge += scope.charge
+            piece.partners = scope.partners | piece.partners
+    return sorted(kept.values(), key=lambda scope: -scope.rank)
 
 
 def _let_small_parts_remember(tree: Tree, scoring: Scoring) -> list[Scope]:
