@@ -85,7 +85,7 @@ def _pools(now: Report) -> Iterator[Metric]:
     yield _gauge("free_devices", "Devices or replicas that a pod could get.", ["resource", "numa_node"], free)
     yield _gauge(
         "fragmentation_ratio",
-        "How far the largest free set on one NUMA node falls short of what repacking would give, from 0 to 1.",
+        "How far the largest free set on a NUMA node falls short of what repacking gives, from 0 to 1.",
         ["resource"],
         {(resource,): _fragmentation(pool) for resource, pool in pools.items()},
     )
