@@ -8,7 +8,8 @@ from typing import get_args
 import click
 import msgspec
 
-from device_plugin.cli import hostview, options
+from device_plugin.cli import options
+from device_plugin.cli.hostview import load
 from device_plugin.config.reader import did_you_mean
 from device_plugin.config.schema import Address, normal_address
 from device_plugin.model.errors import UserError
@@ -63,7 +64,7 @@ def command(
     """
     counts = _parse_counts(requests)
     cpus = counts.pop("cpu", 0)
-    config, inventory = hostview.load(host_root, config_file)
+    config, inventory = load(host_root, config_file)
     _check_resources(counts, inventory)
     request = Request(
         devices=counts,

@@ -45,9 +45,11 @@ class Branch:
                 return gains
             limit = SMALL
         gains, uneven = self._collect(ask, limit)
-        if uneven:
-            tables = _reduce(gains, uneven, limit, 1)
-            gains = list(map(sub, tables[0][1:], tables[0]))
+        if len(uneven) == 1 and not gains:
+            gains = uneven[0][:limit]
+        elif uneven:
+            (totals,) = _reduce(gains, uneven, limit, 1)
+            gains = list(map(sub, totals[1:], totals))
         for scope in self.scopes:
             scope.add_gains(gains, ask)
         if self.reads:
@@ -66,11 +68,12 @@ class Branch:
     def _collect(self, ask: Ask, limit: int) -> tuple[list[int], list[list[int]]]:
         """Pool the parts whose gains only fall, since taking their largest gains first is exact."""
         falling: list[int] = []
-        if free := self.own & ask.free:
-            falling += (bit - ask.cost[bit] for bit in bits(free)) if ask.cost else islice(bits(free), limit)
+        free = ask.free
+        if own := self.own & free:
+            falling += (bit - ask.cost[bit] for bit in bits(own)) if ask.cost else islice(bits(own), limit)
         uneven = []
         for part in self.parts:
-            if part.mask & ask.free:
+            if part.mask & free:
                 gains = part.gains(ask, limit)
                 if len(gains) == 1 or gains == sorted(gains, reverse=True):
                     falling += gains
@@ -174,8 +177,8 @@ def _combine(a: list[int], b: list[int], limit: int) -> list[int]:
     for taken in range(1, len(b)):
         score = b[taken]
         for count, other in enumerate(a[: limit + 1 - taken], taken):
-            if score + other > best[count]:
-                best[count] = score + other
+            if (total := score + other) > best[count]:
+                best[count] = total
     return best
 
 
