@@ -15,6 +15,7 @@ import msgspec
 from device_plugin import __version__
 from device_plugin.host import sockets
 from device_plugin.kubelet.face import KubeletFace
+from device_plugin.model.errors import UserError
 from device_plugin.model.paths import Paths
 from device_plugin.node.config_file import ConfigFile
 from device_plugin.node.node import Node
@@ -109,10 +110,15 @@ def _connect(options: Options, node: Node) -> "Client | None":
 
 
 def _simulated(paths: Paths, host: str) -> Paths:
-    from device_plugin.simulate.live import keep_host
+    from device_plugin.simulate.hosts import write_host
 
     root = paths.state_dir / "simulated"
-    keep_host(host, root)
+    try:
+        write_host(host, root, real_cpus=True)
+    except OSError as error:
+        raise UserError(
+            f"cannot write the made-up host to {root}: {error.strerror}. Free that disk."
+        ) from error
     log.info("Simulating the host %r in %s.", host, root)
     return msgspec.structs.replace(paths, host_root=root)
 

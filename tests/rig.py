@@ -12,6 +12,7 @@ import msgspec
 import yaml
 
 from device_plugin.kubelet.face import KubeletFace
+from device_plugin.model.holds import Claim, ClaimedDevice
 from device_plugin.node.config_file import ConfigFile
 from device_plugin.node.node import Node
 from device_plugin.node.scanner import Scanner
@@ -19,6 +20,7 @@ from device_plugin.node.state import State, StateFile, for_this_boot
 from device_plugin.simulate.hosts import write_host
 from device_plugin.simulate.kubelet import Kubelet
 from device_plugin.simulate.sandbox import paths_in
+from device_plugin.simulate.sysfs import Sysfs
 
 GAUDI = "habana.ai/gaudi"
 NIC = "rdma/nic"
@@ -34,7 +36,7 @@ def eventually(condition, timeout=20):
 
 
 class Rig:
-    """Use it in a `with` block. With `host=None`, write your own tree to `paths.host_root`.
+    """Use it in a `with` block. `sysfs` edits the made-up host, which `host=None` leaves blank.
 
     `start_node` runs the ledger and the scanner in this process; `start_agent` adds the device-plugin face
     and the kubelet stand-in; `spawn` runs the installed command. `attach` starts any other part, and
@@ -51,8 +53,7 @@ class Rig:
         self._running = contextlib.ExitStack()
         self._kubelet_started = False
         self.configure(config or {})
-        if host:
-            write_host(host, self.paths.host_root)
+        self.sysfs = write_host(host, self.paths.host_root) if host else Sysfs(self.paths.host_root)
 
     def __enter__(self):
         return self
@@ -120,3 +121,33 @@ class Rig:
 
     def log(self):
         return self.log_file.read_text()
+
+    def set_status(self, address, status):
+        """Give a Gaudi card another status, and let the agent see it."""
+        (self.sysfs.folder(address) / "status").write_text(f"{status}\n")
+        self.scanner.scan_now()
+
+    def reconfigure(self, config):
+        """Edit the config, and let the agent see it twice, as it wants to."""
+        self.configure(config)
+        self.scanner.scan_now()
+        self.scanner.scan_now()
+
+
+def card(bus):
+    return f"0000:{bus}:00.0"
+
+
+def claim_of(name, *keys, admin=False):
+    devices = tuple(ClaimedDevice(request="r", name=key, key=key, admin=admin) for key in keys)
+    return Claim(uid=name, namespace="default", name=name, devices=devices)
+
+
+class Clock:
+    """The ledger's time, which a test can move on."""
+
+    def __init__(self):
+        self.ahead = 0
+
+    def __call__(self):
+        return time.monotonic() + self.ahead

@@ -39,6 +39,12 @@ device_plugin_dir = _path(
 )
 cdi_dir = _path("--cdi-dir", metavar="DIR", default=_DEFAULT.cdi_dir, help="Where CDI specs are written.")
 nri_socket = _path("--nri-socket", default=_DEFAULT.nri_socket, help="The runtime's NRI socket.")
+device_info_dir = _path(
+    "--device-info-dir",
+    metavar="DIR",
+    default=_DEFAULT.device_info_dir,
+    help="Where Multus reads device files.",
+)
 node_name = option("--node-name", metavar="NAME", help="This node's name.  [default: the host name]")
 kubeconfig = _path(
     "--kubeconfig", metavar="FILE", help="How to reach the API server.  [default: the pod's service account]"

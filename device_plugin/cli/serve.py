@@ -15,6 +15,7 @@ from device_plugin.model.paths import Paths
 @options.device_plugin_dir
 @options.cdi_dir
 @options.nri_socket
+@options.device_info_dir
 @options.node_name
 @options.kubeconfig
 @options.option("--simulate", metavar="HOST", help="Serve a made-up host, such as `reference`.")

@@ -67,7 +67,7 @@ class Server:
             trial.bind(str(path))
         path.unlink(missing_ok=True)
         self._workers = ThreadPoolExecutor(16, thread_name_prefix="rpc")
-        self._server = grpc.server(self._workers, interceptors=interceptors)
+        self._server = grpc.server(self._workers, interceptors=list(interceptors))
         add_services(self._server)
         try:
             self._server.add_insecure_port(_target(path))

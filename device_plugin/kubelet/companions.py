@@ -40,15 +40,14 @@ class Companions:
         found = {}
         if hooks := {_name(hook): Grant(hooks=(hook,)) for offer in offers for hook in offer.grant.hooks}:
             found[self._paths.cdi_dir / f"{DRIVER}-hooks.json"] = cdi.render(_HOOK_KIND, hooks)
-        # Multus keeps its folder beside the CDI one, in /var/run.
-        multus = self._paths.cdi_dir.parent / "k8s.cni.cncf.io/devinfo/dp"
         for offer in offers:
             if offer.grant.device_info:
                 info = msgspec.json.encode(
                     {"type": "pci", "version": "1.1.0", "pci": offer.grant.device_info}
                 )
                 for id in offer.ids:
-                    found[multus / f"{offer.resource}-{id}-device.json".replace("/", "-")] = info
+                    name = f"{offer.resource}-{id}-device.json".replace("/", "-")
+                    found[self._paths.device_info_dir / name] = info
         return found
 
 

@@ -32,7 +32,7 @@ class Rival(msgspec.Struct, frozen=True):
 class Rivals:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._sockets: dict[Path, object] = {}
+        self._seen: object = None
         self._changed_at = 0.0
         self._found: list[Rival] = []
         self._last_seen: dict[Rival, float] = {}
@@ -42,9 +42,9 @@ class Rivals:
         live = {
             path: sockets.identity(path) for path in self._foreign_sockets() if sockets.is_listening(path)
         }
-        state = {**live, self._paths.device_plugin_dir: len(inventory.devices)}
-        if state != self._sockets:
-            self._sockets, self._changed_at = state, now
+        seen = live, len(inventory.devices)
+        if seen != self._seen:
+            self._seen, self._changed_at = seen, now
         if now - self._changed_at < SETTLE_SECONDS:
             self._found = self._identify(live, Catalogue(inventory), streamed) if live else []
         self._last_seen |= dict.fromkeys(self._found, now)

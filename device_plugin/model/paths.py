@@ -15,6 +15,7 @@ class Paths(msgspec.Struct, frozen=True, kw_only=True):
     device_plugin_dir: Path = Path("/var/lib/kubelet/device-plugins")  # The kubelet's --root-dir leaves it.
     cdi_dir: Path = Path("/var/run/cdi")
     nri_socket: Path = Path("/var/run/nri/nri.sock")
+    device_info_dir: Path = Path("/var/run/k8s.cni.cncf.io/devinfo/dp")  # Where Multus looks.
 
     @property
     def state_dir(self) -> Path:

@@ -32,4 +32,5 @@ class Catalogue:
 
     def is_replica(self, id: str, key: str) -> bool:
         device, offer = self.named(id), self.offers.get(key)
-        return device is not None and (id != device.id or (offer is not None and offer.shared))
+        # An Intel card's own ID is also that of its first replica.
+        return device is not None and (id != device.id or bool(offer and offer.shared and offer.ids[0] == id))

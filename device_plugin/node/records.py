@@ -47,7 +47,7 @@ def resolve(entries: Iterable[Entry], catalogue: Catalogue, earlier: Iterable[Re
 
 def stale_node(record: Record, catalogue: Catalogue) -> str | None:
     """Return a device node in the saved answer that no longer belongs to the record's devices."""
-    own = set()
+    own: set[str] = set()
     for key in (key for keys in record.keys.values() for key in keys):
         own.update(catalogue.devices[key].nodes)
         if offer := catalogue.offers.get(key):

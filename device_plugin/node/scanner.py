@@ -53,6 +53,7 @@ class Scanner:
 
     def stop(self) -> None:
         self._loop.stop()
+        self._save()
         self._nvidia.close()
 
     def is_alive(self) -> bool:
@@ -67,6 +68,9 @@ class Scanner:
 
     def _step(self) -> None:
         self._look()
+        self._save()
+
+    def _save(self) -> None:
         remembered, memories = self._survey.remembered, self._checkup.memories
         self._node.save(State(boot_id=self._boot_id, devices=remembered, memories=memories))
 

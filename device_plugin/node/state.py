@@ -91,7 +91,7 @@ class StateFile:
             return None
 
     def save(self, state: State) -> None:
-        body = msgspec.json.encode(state, order="deterministic")
+        body = msgspec.json.encode(state)
         envelope = _Envelope(VERSION, zlib.crc32(body), msgspec.Raw(body))
         replace_file(self.path, msgspec.json.encode(envelope), durable=True)
 

@@ -31,7 +31,9 @@ class Survey:
         self._root = root
         self._simulated = simulated
         self._guard: Guard[tuple[Device, ...]] = Guard(DISCOVERY_SECONDS)
-        self._found: dict[str, tuple[Device, ...]] = {}
+        self._found: dict[str, tuple[Device, ...]] = {}  # By address, at the last scan.
+        for device in self.remembered:
+            self._found[device.address] = (*self._found.get(device.address, ()), device)
 
     def fingerprint(self) -> object:
         """Return a value that changes with most changes to the host, at a small part of a scan's cost."""
@@ -43,9 +45,10 @@ class Survey:
     ) -> tuple[Host, Inventory]:
         """Raise UserError, and change nothing, if the config does not fit the host."""
         host = read_host(self._root, config, node_addresses=node_addresses, nvidia=nvidia)
+        discover = functools.partial(discover_function, host, config)
         answers = self._guard.run(
             {
-                each.address: functools.partial(discover_function, host, config, each)
+                each.address: functools.partial(discover, each, self._found.get(each.address, ()))
                 for each in host.functions
             }
         )

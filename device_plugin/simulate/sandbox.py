@@ -15,6 +15,7 @@ def paths_in(folder: Path) -> Paths:
         device_plugin_dir=folder / "dp",
         cdi_dir=folder / "cdi",
         nri_socket=folder / "nri.sock",
+        device_info_dir=folder / "devinfo",
     )
 
 

@@ -1,0 +1,135 @@
+import json
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from device_plugin.kubelet.face import KubeletFace
+from tests.rig import GAUDI, NIC, Rig, card, eventually
+
+
+def lists_everything(kubelet):
+    kubelet.wait(lambda: len(kubelet.healthy(GAUDI)) == len(kubelet.healthy(NIC)) == 8)
+
+
+def test_each_card_is_listed_with_its_numa_node(rig):
+    listed = rig.start_agent().lists[GAUDI]
+    nodes = {id[5:7]: [node.ID for node in device.topology.nodes] for id, device in listed.items()}
+    assert nodes == {
+        **dict.fromkeys(["18", "3c", "4b", "5d"], [0]),
+        **dict.fromkeys(["9a", "bb", "ca", "db"], [1]),
+    }
+
+
+def test_a_card_on_no_numa_node_has_no_topology_field(rig):
+    (rig.sysfs.folder(card("18")) / "numa_node").write_text("-1\n")
+    assert not rig.start_agent().lists[GAUDI][card("18")].HasField("topology")
+
+
+def test_it_waits_for_a_kubelet_whose_folder_is_not_there_yet(rig):
+    node = rig.start_node()
+    face = rig.attach(KubeletFace(node, rig.scanner.scan_now))
+    eventually(lambda: any("Waiting for the kubelet" in notice for notice in node.snapshot().notices))
+    assert not face.is_ready()
+    lists_everything(rig.start_kubelet())
+    eventually(lambda: face.is_ready() and not node.snapshot().notices)
+
+
+def test_kubelet_restarts_bring_the_same_ids_and_leak_nothing(rig):
+    kubelet = rig.start_agent()
+    ids = kubelet.healthy(GAUDI)
+
+    def restart(times):
+        for _ in range(times):
+            kubelet.stop()
+            kubelet.start()
+            lists_everything(kubelet)
+            assert kubelet.healthy(GAUDI) == ids
+
+    restart(3)
+    threads, descriptors = threading.active_count(), len(os.listdir("/proc/self/fd"))
+    restart(47)
+    eventually(lambda: threading.active_count() <= threads + 4)
+    eventually(lambda: len(os.listdir("/proc/self/fd")) <= descriptors + 4)
+
+
+def test_it_registers_again_when_its_stream_ends_or_its_folder_is_recreated(rig):
+    kubelet = rig.start_agent()
+    kubelet.hang_up()
+    lists_everything(kubelet)
+    kubelet.stop()
+    eventually(lambda: shutil.rmtree(rig.paths.device_plugin_dir, ignore_errors=True) or True)
+    kubelet.start()
+    lists_everything(kubelet)
+
+
+def test_allocations_send_no_list(rig):
+    kubelet = rig.start_agent()
+    for number in range(4):
+        kubelet.admit(f"pod{number}", {GAUDI: 1, NIC: 1})
+    rig.set_status(card("db"), "Disabled")
+    kubelet.wait(lambda: len(kubelet.healthy(GAUDI)) == 7)
+    assert kubelet.messages == 3
+
+
+def test_the_command_serves_privately_and_stops_cleanly_on_sigterm(rig):
+    kubelet = rig.start_kubelet()
+    process = rig.spawn("--log-format=json")
+    lists_everything(kubelet)
+    eventually(rig.paths.status_socket.exists)
+    eventually((rig.paths.state_dir / "state.json").exists)
+    own = [*rig.paths.device_plugin_dir.glob("numa-*"), rig.paths.state_dir, *rig.paths.state_dir.iterdir()]
+    assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in own} == {0}
+    process.send_signal(signal.SIGTERM)
+    assert process.wait(20) == 0
+    assert list(rig.paths.device_plugin_dir.glob("numa-*")) == []
+    assert {json.loads(line)["level"] for line in rig.log().splitlines()} == {"info"}
+
+
+def test_a_second_agent_waits_for_the_first_to_stop(rig):
+    kubelet = rig.start_kubelet()
+    first = rig.spawn()
+    lists_everything(kubelet)
+    rig.spawn()
+    eventually(lambda: "Another agent holds" in rig.log())
+    assert kubelet.registrations == 2
+    first.terminate()
+    kubelet.wait(lambda: kubelet.registrations == 4 and len(kubelet.healthy(GAUDI)) == 8)
+
+
+def test_a_late_driver_is_waited_for():
+    with Rig("empty") as rig:
+        rig.sysfs.function(card("18"), "1002:74a1", 0x120000, numa_node=0)
+        kubelet = rig.start_kubelet()
+        rig.spawn()
+        eventually(lambda: "amdgpu" in rig.log())
+        rig.sysfs.amd(card("18"), card=1, render=128)
+        kubelet.wait(lambda: kubelet.healthy("amd.com/gpu") == {card("18")})
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [
+        ("--config=/no/such/file", "cannot read the config"),
+        ("--host-root=/no/such/folder", "does not exist"),
+        ("--simulate=refrence", "Choose one of reference"),
+        ("--kubelet-dir=/dev/null/x", "cannot use the state folder"),
+        ("--kubeconfig=/no/such/file", "kubeconfig"),
+        (f"--device-plugin-dir=/{'x' * 120}", "shorter folder"),
+    ],
+)
+def test_a_bad_flag_ends_with_the_cause_and_no_traceback(rig, flag, words):
+    assert rig.spawn(flag).wait(30) == 1
+    assert words in rig.log()
+    assert "Traceback" not in rig.log()
+
+
+def test_the_demo_gets_the_four_cards_of_one_numa_node():
+    done = subprocess.run([sys.executable, "-m", "device_plugin", "demo"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "HABANA_VISIBLE_DEVICES=0,2,4,5\n" in done.stdout

@@ -1,0 +1,116 @@
+import grpc
+import pytest
+
+from device_plugin.host import sockets
+from device_plugin.kubelet import rivals
+from device_plugin.model.errors import Refusal
+from device_plugin.simulate.kubelet import Allocation
+from device_plugin.wire.deviceplugin.v1beta1 import api_pb2 as api
+from device_plugin.wire.pluginregistration.v1 import api_pb2 as registration
+from device_plugin.wire.pluginregistration.v1 import api_pb2_grpc as registration_grpc
+from tests.rig import GAUDI, NIC, Rig, card, claim_of, eventually
+from tests.vendor_plugin import VendorPlugin
+
+
+@pytest.fixture(autouse=True)
+def short_patience(monkeypatch):
+    monkeypatch.setattr(rivals, "GONE_SECONDS", 0.6)
+
+
+@pytest.fixture
+def taken_over(rig):
+    """A pod that the vendor's plugin started holds accel0 and accel1, and that plugin is gone."""
+    kubelet = rig.start_kubelet()
+    with VendorPlugin(rig.paths.device_plugin_dir):
+        kubelet.wait(lambda: kubelet.healthy(GAUDI))
+        kubelet.record("old", {GAUDI: kubelet.allocate(GAUDI, ["SERIAL1", "SERIAL0"])})
+    kubelet.wait(lambda: GAUDI not in kubelet.lists)
+    return rig.start_agent()
+
+
+def test_an_old_pods_cards_are_listed_once_under_their_old_ids(rig, taken_over):
+    listed = {id: device.topology.nodes[0].ID for id, device in taken_over.lists[GAUDI].items()}
+    assert (len(taken_over.healthy(GAUDI)), listed["SERIAL0"], listed["SERIAL1"]) == (8, 0, 1)
+    assert not {card("18"), card("9a")} & listed.keys()
+    taken_over.pre_start(GAUDI, ["SERIAL0", "SERIAL1"])
+
+
+def test_an_old_pods_cards_go_to_nobody_else(rig, taken_over):
+    with pytest.raises(grpc.RpcError, match="held by container main of pod old"):
+        taken_over.allocate(GAUDI, [card("18")])
+    with pytest.raises(Refusal, match="held by container main of pod old"):
+        rig.node.prepare(claim_of("new", card("9a")))
+
+
+def test_an_old_id_is_accepted_and_ours_return_when_its_pod_ends(rig, taken_over):
+    assert taken_over.allocate(GAUDI, ["SERIAL1"]).answer.envs["HABANA_VISIBLE_DEVICES"] == "1"
+    taken_over.record("old", {}, container="second")
+    taken_over.remove("old")
+    taken_over.wait(lambda: {card("18"), card("9a")} <= taken_over.healthy(GAUDI))
+    assert len(taken_over.lists[GAUDI]) == 8
+
+
+def test_an_old_id_keeps_its_card_when_the_cards_are_renumbered_while_we_are_away(rig, taken_over):
+    rig.scanner.scan_now()
+    rig.stop_agent()
+    for address in (card("18"), card("3c")):
+        rig.sysfs.unbind(address)
+    rig.sysfs.gaudi(card("18"), index=2, module=6)
+    rig.sysfs.gaudi(card("3c"), index=0, module=7)
+    kubelet = rig.start_agent()
+    assert card("3c") in kubelet.healthy(GAUDI)
+    with pytest.raises(grpc.RpcError, match="renumbered"):
+        kubelet.pre_start(GAUDI, ["SERIAL0", "SERIAL1"])
+
+
+def test_a_share_of_every_nic_from_the_rdma_plugin_blocks_only_whole_grants():
+    pool = {"resource": "rdma/shared", "family": "nic", "addresses": [card("19")], "replicas": 3}
+    with Rig(config={"pools": [pool]}) as rig:
+        nodes = [api.DeviceSpec(container_path=f"/dev/infiniband/uverbs{number}") for number in (8, 9)]
+        old = Allocation(["0"], api.ContainerAllocateResponse(devices=nodes))
+        rig.start_kubelet().record("old", {"rdma/shared": old})
+        kubelet = rig.start_agent()
+        assert len(kubelet.free("rdma/shared")) == 3
+        assert set(kubelet.lists[NIC]) - kubelet.healthy(NIC) == {card("3d")}
+
+
+@pytest.mark.parametrize("socket_name", ["habanalabs.sock", "anything.sock"])
+def test_it_stands_by_on_one_family_while_the_vendors_plugin_runs(rig, socket_name):
+    kubelet = rig.start_kubelet()
+    with VendorPlugin(rig.paths.device_plugin_dir, socket_name):
+        kubelet.wait(lambda: kubelet.healthy(GAUDI))
+        snapshot = eventually(lambda: rig.start_agent().healthy(NIC) and rig.node.snapshot())
+        assert "SERIAL0" in kubelet.healthy(GAUDI)
+        assert {offer.resource for offer, _ in snapshot.claimable} == {NIC}
+        assert any(notice.startswith("Standing by on gaudi") for notice in snapshot.notices)
+    kubelet.wait(lambda: card("18") in kubelet.healthy(GAUDI))
+
+
+def test_it_gives_way_to_a_plugin_that_comes_later_and_returns_after_it(rig):
+    kubelet = rig.start_agent()
+    with VendorPlugin(rig.paths.device_plugin_dir, "anything.sock"):
+        eventually(lambda: "gaudi" in rig.node.snapshot().standby)
+        assert "SERIAL0" in kubelet.healthy(GAUDI)
+    kubelet.wait(lambda: card("18") in kubelet.healthy(GAUDI))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "standby"),
+    [("DRAPlugin", "gaudi.intel.com", {"gaudi"}), ("CSIPlugin", "habana.ai/disk", set())],
+)
+def test_it_stands_by_for_the_vendors_dra_driver_and_for_no_other_kind(rig, kind, name, standby):
+    class Other(registration_grpc.RegistrationServicer):
+        def GetInfo(self, request, context):
+            return registration.PluginInfo(type=kind, name=name)
+
+    rig.paths.registry_dir.mkdir(parents=True)
+    other = sockets.Server(
+        rig.paths.registry_dir / "other-reg.sock",
+        lambda server: registration_grpc.add_RegistrationServicer_to_server(Other(), server),
+    )
+    try:
+        kubelet = rig.start_agent()
+        assert rig.node.snapshot().standby.keys() == standby
+        assert (GAUDI in kubelet.lists) == (not standby)
+    finally:
+        other.stop()
