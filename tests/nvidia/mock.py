@@ -82,7 +82,8 @@ class MockNvml:
         replace_file(self.root / "proc/driver/nvidia/version", banner.encode(), mode=0o644)
         self.save()
         replace_file(self.library, build_library(), mode=0o755)
-        shutil.copy(self.library, self.folder / f"libcuda.so.{version}")  # The toolkit looks for it.
+        cuda = build_library().replace(b"libnvidia-ml.so.1", b"libcuda.so.1".ljust(17, b"\0"))  # Its soname.
+        replace_file(self.folder / f"libcuda.so.{version}", cuda, mode=0o755)  # The toolkit looks for it.
         for name in ("libcuda.so", "libnvidia-ml.so"):
             (self.folder / f"{name}.1").unlink(missing_ok=True)
             (self.folder / f"{name}.1").symlink_to(f"{name}.{version}")
@@ -97,7 +98,7 @@ class MockNvml:
         self.set(other, links=self.gpus[other].links + (one,) * count)
 
     def xid(self, address, code, gi=NO_INSTANCE, ci=NO_INSTANCE, **fields):
-        """Log an Xid, and change fields in the same instant. With recovery_action=1 it lasts until `reset`."""
+        """Log an Xid, and change fields with it. With recovery_action=1 it lasts until `reset`."""
         self._events.append(f"event {address} 8 {code} {gi} {ci}")
         self.set(address, **fields)
 

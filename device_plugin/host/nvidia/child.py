@@ -40,12 +40,15 @@ class _Watch(threading.Thread):
         self._events: Any = None
         self._card: Card | None = None
         self._checkups = 0
-        self._due = 0.0
+        self._answered = self._due = self._verdict_due = 0.0
 
     def run(self) -> None:
         while True:
-            self._due = time.monotonic() + self._interval
             answer = self._answer()
+            self._answered = time.monotonic()
+            self._due = self._answered + self._interval
+            if self._verdict_due > self._answered:
+                self._due = min(self._due, self._verdict_due)
             self._send(answer)
             reachable = answer.checkup is not None and answer.checkup.error is None
             while (left := self._due - time.monotonic()) > 0 and not self.asked.is_set():
@@ -81,9 +84,9 @@ class _Watch(threading.Thread):
             event = nvml.nvmlEventSetWait_v2(self._events, int(seconds * 1000) + 1)
         except nvml.NVMLError as error:
             if error.value in queries.LOST:
-                self._due = min(self._due, time.monotonic() + seconds / 10)
+                self._due = min(self._due, self._answered + _LONGEST_WAIT)
             if error.value != nvml.NVML_ERROR_TIMEOUT:
-                time.sleep(seconds / 10)  # A wait that fails at once must not spin.
+                time.sleep(_LONGEST_WAIT / 10)  # A wait that fails at once must not spin.
             return
         is_ecc = event.eventType == nvml.nvmlEventTypeDoubleBitEccError
         code = xids.DOUBLE_BIT_ECC if is_ecc else event.eventData
@@ -92,7 +95,8 @@ class _Watch(threading.Thread):
                 None if n == _NO_INSTANCE else n for n in (event.gpuInstanceId, event.computeInstanceId)
             )
             self._send(Event(address=self._address, code=code, gi=gi, ci=ci))
-            self._due = time.monotonic() + xids.VERDICT_SECONDS * 1.1
+            self._verdict_due = time.monotonic() + xids.VERDICT_SECONDS * 1.1
+            self._due = min(self._due, self._verdict_due)
         elif code == xids.NEW_RECOVERY_ACTION:
             self._due = 0
 

@@ -69,11 +69,12 @@ class _Child:
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
         return [_DECODER.decode(line) for line in lines] if data else None
 
-    def is_silent(self, now: float) -> bool:
-        return any(
-            now > (self.heard[a] + SILENCE_SECONDS if a in self.heard else self.started + START_SECONDS)
+    def silent(self, now: float) -> list[str]:
+        return [
+            a
             for a in self.addresses
-        )
+            if now > (self.heard[a] + SILENCE_SECONDS if a in self.heard else self.started + START_SECONDS)
+        ]
 
 
 class Children:
@@ -105,8 +106,10 @@ class Children:
                     self._start(child)
             elif let_go and len(child.heard) == len(child.addresses):
                 child.stop(RETRY_SECONDS)
-            elif child.is_silent(now):
-                self._give_up(child, "hangs")
+            elif silent := child.silent(now):
+                # If no card answers any more, a lock inside the library may have silenced sound ones too.
+                others_answer = any(now - at < 1.5 * CHECKUP_SECONDS for at in child.heard.values())
+                self._give_up(child, "hangs", silent if others_answer else ())
                 return
         steady = all(child.process and now - child.started > STEADY_SECONDS for child in self._children)
         if len(self._children) > 1 and steady and not self.unresponsive:
@@ -156,17 +159,17 @@ class Children:
             self.load_error = f"its process cannot start: {error}"
             child.stop(RETRY_SECONDS)
 
-    def _give_up(self, child: _Child, verb: str) -> None:
+    def _give_up(self, child: _Child, verb: str, culprits: Iterable[str] = ()) -> None:
         child.stop(RETRY_SECONDS)
         if not child.loaded:
             self.load_error = f"it {verb} as it starts"
-        elif len(child.addresses) > 1:
-            # A lock inside the library may have silenced sound cards too, so nothing is blamed yet.
+            return
+        if len(child.addresses) > 1:
             self._regroup([(address,) for address in child.addresses])
-        else:
-            self.unresponsive.add(child.addresses[0])
+        for address in culprits if len(child.addresses) > 1 else child.addresses:
+            self.unresponsive.add(address)
             checkup = Checkup(at=time.monotonic(), error=f"NVML {verb} when it is asked about the card")
-            self._on_message(Answer(address=child.addresses[0], checkup=checkup))
+            self._on_message(Answer(address=address, checkup=checkup))
 
     def _regroup(self, groups: list[tuple[str, ...]]) -> None:
         for child in self._children:

@@ -63,11 +63,14 @@ class Findings:
             slices = tuple(mig for mig in card.slices if f"gi{mig.gi}/ci{mig.ci}" in instances)
             self.cards[address] = replace(card, slices=slices)
 
-    def awaits_reset(self, address: str) -> bool:
+    def awaits_reset(self, address: str, *, answers: bool) -> bool:
+        """An Xid counts once a later checkup has failed to clear it. A hang alone does not count."""
         checkup = self.checkups.get(address)
-        judged = checkup.at - xids.VERDICT_SECONDS if checkup else 0
+        if checkup is None:
+            return False
         times = [xid.at for xid in self._xids.values() if xid.address == address]
-        return bool(xids.complaint(checkup)) or any(at <= judged for at in times)
+        is_judged = any(checkup.at >= at + xids.VERDICT_SECONDS for at in times)
+        return is_judged or (answers and xids.complaint(checkup) is not None)
 
     def _take_event(self, event: Event) -> None:
         xid = Xid(

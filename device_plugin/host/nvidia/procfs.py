@@ -56,17 +56,17 @@ def majors(root: Path) -> dict[str, int]:
     return {name: int(major) for major, name in re.findall(r"(?m)^ *([0-9]{1,9}) +(\S+)", characters)}
 
 
-def mig_instances(root: Path, minor: int | None) -> tuple[str, ...]:
-    """Return a card's GPU and compute instances: gi1 and gi1/ci0. MIG mode itself does not show here."""
-    folder = root / _CAPABILITIES / f"gpu{minor}/mig"
+def mig_instances(root: Path, minor: int | None) -> dict[str, object]:
+    """Return the stamp of each GPU and compute instance, by gi1 or gi1/ci0. MIG mode does not show here."""
+    folder = f"{root}/{_CAPABILITIES}/gpu{minor}/mig"
     found = []
     for gi in list_names(folder):
         if gi.startswith("gi"):
-            found += [gi, *(f"{gi}/{ci}" for ci in list_names(folder / gi) if ci.startswith("ci"))]
-    return tuple(found)
+            found += [gi, *(f"{gi}/{ci}" for ci in list_names(f"{folder}/{gi}") if ci.startswith("ci"))]
+    return {name: stamp(f"{folder}/{name}/access") for name in found}
 
 
-def stamp(path: Path) -> tuple[int, int] | None:
+def stamp(path: Path | str) -> tuple[int, int] | None:
     """Return a value that differs once the file has been written or replaced."""
     try:
         status = os.stat(path)

@@ -20,6 +20,7 @@ TOOLKIT_KIND = "nvidia.com/gpu"
 _MAX_BYTES = 4 << 20  # A spec for 56 slices has a twentieth of this.
 _OWN_NODE = re.compile(r"/dev/(?:nvidia|nvidia-caps/nvidia-cap)([0-9]+)$")
 _VERSIONED = re.compile(r"/lib(?:cuda|nvidia-ml)\.so\.([0-9]+\.[0-9.]+)$")
+_GPU_MAJOR = 195
 _DYNAMIC_MAJORS = ("nvidia-uvm", "nvidia-caps")
 
 
@@ -120,7 +121,7 @@ def _are_its_nodes(root: Path, nodes: Iterable[_Entry], need: Need) -> bool:
     for node in nodes:
         for match in filter(None, map(_OWN_NODE.search, (node.path, node.host_path))):
             given.add(match[0])
-            if node.major and (node.minor or 0) != int(match[1]):
+            if node.major == _GPU_MAJOR and (node.minor or 0) != int(match[1]):
                 return False
         drm = root / "sys/bus/pci/devices" / need.address / "drm" / os.path.basename(node.path)
         if node.path.startswith("/dev/dri/") and not os.path.exists(drm):

@@ -55,7 +55,7 @@ class Supervisor(threading.Thread):
         self._stamps: dict[str, object] = {}
         self._gpus: dict[str, procfs.Gpu] = {}
         self._bindings: dict[str, int | None] = {}
-        self._instances: dict[str, tuple[str, ...]] = {}
+        self._instances: dict[str, dict[str, object]] = {}
         self._slice_nodes: dict[tuple[str, int, int], tuple[str, ...]] = {}
         self._version: str | None = None
         self._imex_major: int | None = None
@@ -157,7 +157,7 @@ class Supervisor(threading.Thread):
         while not self.recalled.empty():
             findings.add(self.recalled.get())
         findings.drop_cleared()
-        waiting = [a for a in self._gpus if a not in children.unresponsive and findings.awaits_reset(a)]
+        waiting = [a for a in self._gpus if findings.awaits_reset(a, answers=a not in children.unresponsive)]
         children.tend(let_go=bool(waiting))
         absence = self._why_nvml_is_away(wish)
         heard_all = absence is not None or findings.answered >= self._gpus.keys()

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,13 @@ OWN_FILE = f"{VENDOR}.json"
 GENERATE_SECONDS = 60.0  # It starts NVML, which may have to set every card up.
 _PROGRAM_FOLDERS = ("/usr/local/nvidia/toolkit", "/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin")
 _SEARCH_PATH = (*_PROGRAM_FOLDERS, "/sbin", "/bin")
+_ENVIRONMENT = {
+    "PATH": ":".join(_SEARCH_PATH),
+    # Group IDs would raise the spec to CDI 0.7, which older runtimes refuse. Older toolkits ignore this.
+    "NVIDIA_CTK_CDI_GENERATE_FEATURE_FLAGS": "no-additional-gids-for-device-nodes",
+}
 # Code between fork and exec is unsafe beside threads, so a fresh interpreter does the chroot.
-_CHROOT = "import os, sys; os.chroot(sys.argv[1]); os.chdir('/'); os.execv(sys.argv[2], sys.argv[2:])"
+_CHROOT = "import os, sys; os.chroot(sys.argv[1]); os.execv(sys.argv[2], sys.argv[2:])"
 
 
 class Names(msgspec.Struct, frozen=True):
@@ -51,10 +57,12 @@ def find_names(
             if len(ours) < len(spec.devices):
                 _keep_only(path, path.read_bytes(), ours)
             if missing and problem:
-                data = _generate(root, driver_root or "/")
+                data = _generate(root, driver_root or "/", cdi_dir)
                 made = specs.served_by(root, msgspec.json.decode(data, type=specs.Spec), needs)
-                _keep_only(path, data, made)
-                ours, problem = made, "what nvidia-ctk makes does not agree with the running driver"
+                problem = "what nvidia-ctk makes does not agree with the running driver"
+                if made > ours:
+                    _keep_only(path, data, made)
+                    ours = made
         except (_Failure, OSError, msgspec.DecodeError) as error:
             problem = f"making one failed: {error}"
     names = {uuid: f"{VENDOR}/gpu={uuid}" for uuid in ours}
@@ -81,7 +89,7 @@ def _find_program(root: Path, name: str) -> str | None:
     return next((path for path in paths if os.path.isfile(below(root, path))), None)
 
 
-def _generate(root: Path, driver_root: str) -> bytes:
+def _generate(root: Path, driver_root: str, cdi_dir: Path) -> bytes:
     program = _find_program(root, "nvidia-ctk") or "nvidia-ctk"
     command = [program, "cdi", "generate", "--format=json", f"--vendor={VENDOR}"]
     command += ["--device-name-strategy=uuid", f"--driver-root={driver_root}"]
@@ -89,14 +97,19 @@ def _generate(root: Path, driver_root: str) -> bytes:
     command += [f"--nvidia-ctk-path={_find_program(root, 'nvidia-cdi-hook') or program}"]
     if driver_root != "/" and not os.path.exists(below(root, f"{driver_root}/dev/nvidiactl")):
         command += ["--dev-root=/"]
+    cdi_dir.mkdir(parents=True, exist_ok=True)
     try:
-        result = subprocess.run(
-            in_host(root, command),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            env={"PATH": ":".join(_SEARCH_PATH)},
-            timeout=GENERATE_SECONDS,
-        )
+        # It needs a temporary file even to write to stdout, and the host's root is read-only here.
+        # chroot keeps the working folder, so a relative path still leads to a folder of ours.
+        with tempfile.TemporaryDirectory(prefix=".nvidia-ctk-", dir=cdi_dir) as scratch:
+            result = subprocess.run(
+                in_host(root.absolute(), command),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                cwd=cdi_dir,
+                env=_ENVIRONMENT | {"TMPDIR": os.path.basename(scratch)},
+                timeout=GENERATE_SECONDS,
+            )
     except subprocess.TimeoutExpired:
         raise _Failure(f"{program} did not finish in {GENERATE_SECONDS:.0f} s") from None
     if result.returncode:
