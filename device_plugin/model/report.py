@@ -65,6 +65,7 @@ class CpuReport(Value, frozen=True, kw_only=True):
 class Report(Value, frozen=True, kw_only=True):
     version: str
     host_root: str
+    host_identity: tuple[int, int] | None  # The same for / on the host and for its mount in a pod.
     api: str
     devices: tuple[DeviceReport, ...]
     containers: tuple[ContainerReport, ...]

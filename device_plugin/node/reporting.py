@@ -42,6 +42,7 @@ def report(snapshot: Snapshot, paths: Paths) -> Report:
     return Report(
         version=__version__,
         host_root=str(paths.host_root.absolute()),
+        host_identity=host_identity(paths),
         api=snapshot.config.api,
         devices=tuple(
             _device(snapshot, device, offers.get(device.key), holds, names)
@@ -58,6 +59,14 @@ def report(snapshot: Snapshot, paths: Paths) -> Report:
         standby=snapshot.standby,
         notices=snapshot.notices,
     )
+
+
+def host_identity(paths: Paths) -> tuple[int, int] | None:
+    try:
+        status = (paths.host_root / "sys").stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 class _PodNames(dict[str, PodName]):

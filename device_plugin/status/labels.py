@@ -8,7 +8,11 @@ from device_plugin.model.inventory import Inventory
 from device_plugin.model.paths import DRIVER
 
 # Labels under these that the node no longer deserves are removed. The operator's dra.numa/config is not ours.
-OWNED_PREFIXES = tuple(f"{DRIVER}/{name}" for name in ("gaudi.", "gpu.", "nic.", "numa-nodes", "nvlink"))
+OWNED_PREFIXES = (
+    *(f"{DRIVER}/{name}" for name in ("gaudi.", "gpu.", "nic.", "numa-nodes")),
+    "nvidia.com/gpu.clusteruuid",
+    "nvidia.com/gpu.cliqueid",
+)
 
 
 def node_labels(inventory: Inventory) -> dict[str, str]:
