@@ -66,8 +66,8 @@ class Client:
                 raise
             return None
 
-    def create(self, collection: str, body: Json) -> Json:
-        return self._send("POST", collection, json=body)
+    def create(self, collection: str, body: Json, *, dry_run: bool = False) -> Json:
+        return self._send("POST", collection, json=body, params={"dryRun": "All"} if dry_run else None)
 
     def replace(self, path: str, body: Json) -> Json:
         return self._send("PUT", path, json=body)

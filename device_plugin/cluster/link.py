@@ -90,7 +90,7 @@ class NodeLink:
             self._writer.wake.set()
 
     def report(self, action: str, error: ApiError | None) -> None:
-        """Turn the outcome of a request into a notice. An outage makes one, however many requests it fails."""
+        """Turn the outcome of a request into a notice. An outage makes one for all of them."""
         refusal = None
         if error and error.status in (401, 403):
             refusal = (

@@ -42,7 +42,7 @@ def read_pod(item: Json) -> PodObject:
 
 
 def _kubelet_uid(metadata: Json) -> str:
-    # A static pod's UID is a hash with no dashes. So no annotation can pass a pod off as an ordinary other one.
+    # A static pod's UID is a hash with no dashes. So no pod can pass itself off as an ordinary one.
     mirrored: str = metadata.get("annotations", {}).get(_MIRROR, "")
     uid: str = metadata["uid"]
     return mirrored if mirrored.isalnum() else uid

@@ -73,6 +73,19 @@ class Watch(Generic[T]):
         with self._lock:
             return None if self._items is None else list(self._items.values())
 
+    def remember(self, item: Json) -> None:
+        """Take in the reply to a write of our own, so that it is not repeated while the watch lags."""
+        written = item["metadata"]["resourceVersion"]
+        with self._lock:
+            seen = self._version
+            if self._items is not None and seen and (len(written), written) > (len(seen), seen):
+                self._items[item["metadata"]["uid"]] = self._keep(item)
+
+    def forget(self, uid: str) -> None:
+        with self._lock:
+            if self._items is not None:
+                self._items.pop(uid, None)
+
     def _run(self) -> None:
         backoff = Backoff()
         while not self._stopped.is_set():
@@ -82,7 +95,7 @@ class Watch(Generic[T]):
                     self._list()
                 self._follow()
             except ApiError as error:
-                # Always list again: a server that was restored from a backup ignores a version from its future.
+                # Always list again, as a server that was restored from a backup has older versions.
                 self._version = None
                 if error.status != 410:  # Our version is too old, which is routine.
                     self._report(error)
@@ -102,8 +115,8 @@ class Watch(Generic[T]):
             if not page["metadata"].get("continue"):
                 break
             query["continue"] = page["metadata"]["continue"]
-        self._version = page["metadata"]["resourceVersion"]
         with self._lock:
+            self._version = page["metadata"]["resourceVersion"]
             before, self._items = self._items, items
         if self._error and self._error.status != 403:  # The right to list is not the right to watch.
             self._report(None)
@@ -128,16 +141,18 @@ class Watch(Generic[T]):
                 item = event["object"]
                 if event["type"] == "ERROR":
                     raise ApiError(item.get("code"), item.get("message", "the watch failed"))
-                self._version = item["metadata"]["resourceVersion"]
-                if event["type"] != "BOOKMARK" and self._apply(item, gone=event["type"] == "DELETED"):
+                if self._apply(event["type"], item):
                     self._changed()
 
-    def _apply(self, item: Json, gone: bool) -> bool:
+    def _apply(self, change: str, item: Json) -> bool:
         assert self._items is not None
-        uid = item["metadata"]["uid"]
         with self._lock:
+            self._version = item["metadata"]["resourceVersion"]
+            if change == "BOOKMARK":
+                return False
+            uid = item["metadata"]["uid"]
             before = self._items.pop(uid, None)
-            if not gone:
+            if change != "DELETED":
                 self._items[uid] = self._keep(item)
             return before != self._items.get(uid)
 

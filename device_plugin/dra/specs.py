@@ -37,11 +37,11 @@ def device_id(uid: str, part: str) -> str:
     return f"{KIND}={uid}_{part}"
 
 
-def render(claim: Claim, parts: Mapping[str, Grant]) -> bytes:
+def render(claim: Claim, parts: Mapping[str, Grant], common: Grant) -> bytes:
     """CDI 0.5.0 has no annotations, so the claim rides in a device that no container is given."""
     record = Variable(_RECORD, msgspec.json.encode(claim, order="deterministic").decode())
     devices = {f"{claim.uid}_{part}": grant for part, grant in parts.items()}
-    return cdi.render(KIND, devices | {claim.uid: Grant(variables=(record,))})
+    return cdi.render(KIND, devices | {claim.uid: Grant(variables=(record,))}, common)
 
 
 def recover_claims(cdi_dir: Path) -> Iterator[Claim]:

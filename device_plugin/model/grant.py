@@ -11,6 +11,7 @@ T = TypeVar("T")
 class DeviceNode(msgspec.Struct, frozen=True):
     path: str  # In the container.
     host_path: str  # As the runtime sees it: never below --host-root.
+    numbers: tuple[int, int] | None = None  # Major and minor of a node that the host lacks. CDI only.
 
 
 class Mount(msgspec.Struct, frozen=True):

@@ -29,6 +29,13 @@ class ClaimedDevice(msgspec.Struct, frozen=True, kw_only=True):
     admin: bool = False  # Admin access sees the device and holds nothing.
 
 
+class Share(msgspec.Struct, frozen=True, kw_only=True):
+    """One result of a claim's allocation that holds no device: some CPUs, or an IMEX channel."""
+
+    request: str
+    name: str  # In the ResourceSlice.
+
+
 class CpuRequest(msgspec.Struct, frozen=True, kw_only=True):
     request: str
     count: int
@@ -60,6 +67,7 @@ class Claim(msgspec.Struct, frozen=True, kw_only=True):
     devices: tuple[ClaimedDevice, ...] = ()
     cpus: dict[str, frozenset[int]] = {}  # By request. Chosen when the claim is prepared.
     nic_moves: tuple[NicMove, ...] = ()
+    shares: tuple[Share, ...] = ()
 
     def __str__(self) -> str:
         return f"claim {self.namespace}/{self.name}"
