@@ -4,6 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from device_plugin.host.nvidia import children, xids
+from device_plugin.host.nvidia.findings import Findings
+from device_plugin.host.nvidia.messages import Answer
 from device_plugin.model.nvidia import Checkup, Xid
 from device_plugin.placement.devices import Layout
 from tests.nvidia.conftest import PATIENCE, eventually
@@ -29,7 +31,7 @@ def rebind(sysfs, address):
 def wait_for_a_checkup(node, nvml, address):
     count = nvml.gpus[address].ecc_errors + 1
     nvml.set(address, ecc_errors=count)
-    eventually(lambda: node.driver.report.checkups[address].ecc_errors == count)
+    eventually(lambda: node.driver.report.checkups.get(address, Checkup()).ecc_errors == count)
 
 
 def test_errors_of_applications_and_mere_information_are_no_faults(node, nvml):
@@ -121,6 +123,13 @@ def test_a_lost_card_alone_is_unhealthy_and_the_rest_are_served(node, nvml, from
         assert len(well & set(layout.choose("nvidia.com/gpu", size, well))) == size
     nvml.reset(B)
     eventually(lambda: not node.faults())
+
+
+def test_a_card_that_stays_lost_is_no_news(tmp_path):
+    findings, lost = Findings(tmp_path), Checkup(at=2, error="lost")
+    for checkup in (Checkup(at=1, energy=5), lost, replace(lost, at=3)):
+        findings.take(Answer(address=A, checkup=checkup))
+    assert findings.checkups == {A: lost}
 
 
 def test_a_hung_call_keeps_no_other_card_waiting(node, nvml):

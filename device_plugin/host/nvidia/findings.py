@@ -19,7 +19,7 @@ class Findings:
         self.answered: set[str] = set()
         self._root = root
         self._xids: dict[tuple[object, ...], Xid] = {}
-        self._energy: dict[str, int | None] = {}
+        self._energy: dict[str, int] = {}
 
     @property
     def xids(self) -> tuple[Xid, ...]:
@@ -90,7 +90,7 @@ class Findings:
         return (
             last is None
             or replace(checkup, at=last.at, energy=last.energy) != last
-            or (checkup.energy or 0) < (self._energy.get(address) or 0)
+            or (checkup.energy is not None and checkup.energy < self._energy.get(address, 0))
             or any(
                 x.address == address and last.at < x.at + xids.VERDICT_SECONDS for x in self._xids.values()
             )

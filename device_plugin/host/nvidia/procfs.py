@@ -66,13 +66,13 @@ def mig_instances(root: Path, minor: int | None) -> dict[str, object]:
     return {name: stamp(f"{folder}/{name}/access") for name in found}
 
 
-def stamp(path: Path | str) -> tuple[int, int] | None:
+def stamp(path: Path | str) -> tuple[int, int, int] | None:
     """Return a value that differs once the file has been written or replaced."""
     try:
         status = os.stat(path)
     except OSError:
         return None
-    return status.st_ino, status.st_mtime_ns
+    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _fields(path: Path) -> dict[str, str]:
