@@ -118,7 +118,7 @@ class KubeletFace:
                 endpoint = self._endpoints.get(resource) or self._open(resource)
             except (OSError, UserError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
-                problem = f"Waiting for the kubelet: cannot serve in {self._folder} ({cause}). See --device-plugin-dir."
+                problem = f"Waiting for the kubelet's --device-plugin-dir {self._folder}: {cause}."
                 continue
             endpoint.service.show(lines, snapshot.resends.get(resource, 0))
         return problem

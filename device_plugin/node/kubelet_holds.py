@@ -32,29 +32,24 @@ class KubeletHolds:
         self.damage: str | None = None  # Why the checkpoint cannot be read.
         self.ended: frozenset[str] = frozenset()  # Pods whose records no longer hold.
         self.aliases: dict[tuple[str, str], Keys] = {}  # What each ID that the kubelet has held stands for.
-        self._lost = False
         self._pending: dict[tuple[str, str], _Pending] = {}
         self._folder_due: dict[str, float] = {}
         self._admitting: dict[str, list[str]] = {}
         self._admitting_since: tuple[Stamp, float] = (None, 0)
 
     def load(self, checkpoint: Checkpoint | None, stamp: Stamp, catalogue: Catalogue, written: float) -> None:
-        """Take a new version of the checkpoint. None: it is missing or damaged, so the records stand."""
+        """Take a new version of the checkpoint. None: it is missing or damaged."""
         self.stamp = stamp
-        if checkpoint is None:
-            self._lost = True
-            return
         earlier = self.records
-        self.records = records.resolve(checkpoint.entries, catalogue, earlier)
+        self.records = records.resolve(checkpoint.entries, catalogue, earlier) if checkpoint else []
         recorded = {record.identity for record in self.records}
         self.records += [
             msgspec.structs.replace(record, forgotten=True)
             for record in earlier
-            if (self._lost or record.forgotten)
+            if (checkpoint is None or record.forgotten)
             and record.identity not in recorded
             and record.entry.pod_uid not in self.ended
         ]
-        self._lost = False
         due = self._folder_due
         self._folder_due = {uid: due.get(uid, written + FOLDER_SECONDS) for uid in self._pod_uids()}
         self._note_aliases()

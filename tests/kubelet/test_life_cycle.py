@@ -20,10 +20,7 @@ def lists_everything(kubelet):
 def test_each_card_is_listed_with_its_numa_node(rig):
     listed = rig.start_agent().lists[GAUDI]
     nodes = {id[5:7]: [node.ID for node in device.topology.nodes] for id, device in listed.items()}
-    assert nodes == {
-        **dict.fromkeys(["18", "3c", "4b", "5d"], [0]),
-        **dict.fromkeys(["9a", "bb", "ca", "db"], [1]),
-    }
+    assert nodes == {"18": [0], "3c": [0], "4b": [0], "5d": [0], "9a": [1], "bb": [1], "ca": [1], "db": [1]}
 
 
 def test_a_card_on_no_numa_node_has_no_topology_field(rig):
