@@ -6,6 +6,7 @@ import msgspec
 
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Claim, CpuRequest, Hold, Pin
+from device_plugin.node.cpus import ENABLE_NRI
 from device_plugin.node.ledger import Ledger
 from device_plugin.node.view import HoldIndex
 from device_plugin.placement.cpus import choose_cpus
@@ -16,9 +17,11 @@ def admit(ledger: Ledger, claim: Claim, cpu_requests: Sequence[CpuRequest]) -> C
     earlier = ledger.claims.get(claim.uid)
     if earlier and earlier.devices == claim.devices:
         _check_cpus_can_be_pinned(ledger, cpu_requests)
+        _check_nics_can_be_moved(ledger, earlier)
         return msgspec.structs.replace(earlier, pods=claim.pods)
     _check_devices(ledger, claim)
     _check_cpus_can_be_pinned(ledger, cpu_requests)
+    _check_nics_can_be_moved(ledger, claim)
     own = [device.key for device in claim.devices]
     near = _numa_nodes(ledger, own) or _numa_nodes(
         ledger, (hold.key for hold in ledger.view.holds.all if set(hold.pod_uids) & set(claim.pods))
@@ -30,19 +33,27 @@ def admit(ledger: Ledger, claim: Claim, cpu_requests: Sequence[CpuRequest]) -> C
         chosen = _choose(ledger, free & request.among, request.count, near)
         cpus[request.request] = cpus.get(request.request, frozenset()) | chosen
         free -= chosen
+    _check_shared_cpus_remain(ledger, frozenset().union(*cpus.values()))
     return msgspec.structs.replace(claim, cpus=cpus)
 
 
 def choose_pin(ledger: Ledger, pod_uid: str, container: str, count: int, running_on: frozenset[int]) -> Pin:
-    """A container that already runs on as many free CPUs keeps them, as after a lost state file."""
+    """A container that runs on free CPUs alone stays on them, as after a resize or a lost state file."""
     _check_cpus_can_be_pinned(ledger, [count])
     free = ledger.cpus.offered - ledger.cpus.exclusive
-    if len(running_on) == count and running_on <= free:
-        return Pin(pod_uid=pod_uid, container=container, cpus=running_on)
+    kept = running_on if running_on <= free else frozenset()
     of_pod = [hold for hold in ledger.view.holds.all if pod_uid in hold.pod_uids]
-    own = [hold for hold in of_pod if ledger.container_has(hold, pod_uid, container)]
-    near = _numa_nodes(ledger, (hold.key for hold in own))
-    return Pin(pod_uid=pod_uid, container=container, cpus=_choose(ledger, free, count, near))
+    near = _numa_nodes(
+        ledger, (hold.key for hold in of_pod if ledger.container_has(hold, pod_uid, container))
+    )
+    if len(kept) >= count or len(free) < count:
+        cpus = _choose(ledger, kept if len(kept) >= count else free, count, near)
+    else:
+        inventory = ledger.catalogue.inventory
+        near = near or {node.id for node in inventory.numa_nodes if node.cpus & kept}
+        cpus = kept | _choose(ledger, free - kept, count - len(kept), near)
+    _check_shared_cpus_remain(ledger, cpus)
+    return Pin(pod_uid=pod_uid, container=container, cpus=cpus)
 
 
 def _check_devices(ledger: Ledger, claim: Claim) -> None:
@@ -66,6 +77,17 @@ def _check_devices(ledger: Ledger, claim: Claim) -> None:
 def _check_cpus_can_be_pinned(ledger: Ledger, wanted: Sequence[object]) -> None:
     if wanted and ledger.cpus.blocker:
         raise Refusal(f"no CPUs are offered: {ledger.cpus.blocker}")
+
+
+def _check_nics_can_be_moved(ledger: Ledger, claim: Claim) -> None:
+    if claim.nic_moves and not ledger.nri_connected:
+        raise Refusal(f"NRI is not connected, so nothing could move the NIC into the pod. {ENABLE_NRI}")
+
+
+def _check_shared_cpus_remain(ledger: Ledger, chosen: frozenset[int]) -> None:
+    """The reserved CPUs see to this, unless they were given away before the config named them."""
+    if chosen and chosen >= ledger.cpus.shared:
+        raise Refusal("no CPU would be left for other containers, since the reserved ones are still held")
 
 
 def _numa_nodes(ledger: Ledger, keys: Iterable[str]) -> set[int]:

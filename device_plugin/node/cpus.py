@@ -9,10 +9,11 @@ from device_plugin.model.cpus import parse_list
 from device_plugin.model.holds import Claim, Pin
 from device_plugin.model.inventory import Inventory
 
-NO_NRI = (
-    "NRI is not connected, so nothing could pin the CPUs. In containerd's config, "
-    'set disable = false under [plugins."io.containerd.nri.v1.nri"], or correct --nri-socket'
+ENABLE_NRI = (
+    'In containerd\'s config, set disable = false under [plugins."io.containerd.nri.v1.nri"], '
+    "or correct --nri-socket"
 )
+NO_NRI = f"NRI is not connected, so nothing could pin the CPUs. {ENABLE_NRI}"
 STATIC_POLICY = (
     "the kubelet's static CPU manager assigns CPUs too. Set cpuManagerPolicy: none in the kubelet's config, "
     "or cpu.enabled: false in ours"
@@ -33,8 +34,8 @@ class CpuView(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def shared(self) -> frozenset[int]:
-        """What every container without CPUs of its own runs on."""
-        return self.online - self.exclusive
+        """What every container without CPUs of its own runs on. Not empty, even if those all go offline."""
+        return self.online - self.exclusive or self.reserved
 
 
 def reserved_cpus(

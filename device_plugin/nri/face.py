@@ -1,43 +1,114 @@
-"""Stays connected to the runtime's NRI socket."""
+"""Stays connected to the runtime's NRI socket, and follows what changes between its calls."""
 
 import contextlib
+import logging
 import socket
-from collections.abc import Callable
+import time
 
-from device_plugin.model.holds import Pod
 from device_plugin.node.loop import Loop
 from device_plugin.node.node import Node
+from device_plugin.nri.frames import ProtocolError
+from device_plugin.nri.hooks import Hooks
+from device_plugin.nri.workloads import PostEvent
+
+log = logging.getLogger(__name__)
+
+RECONNECT_SECONDS = 0.5  # Containers start unpinned while we are away.
+HANDSHAKE_SECONDS = 30.0  # The runtime lists every container first, and drops a failed Synchronize silently.
+TIDY_SECONDS = 1.0  # Nothing tells us when a pod's folder or its network namespace goes.
+COURIER_DELAY = 1.0  # Most changes are followed by a hook at once, whose reply costs the runtime nothing.
+COURIER_LINGER = 0.5  # The runtime may drop a reply that is followed at once by a hang-up.
 
 
 class NriFace:
-    def __init__(self, node: Node, post_event: Callable[[Pod, str, str], None] | None) -> None:
+    def __init__(self, node: Node, post_event: PostEvent | None) -> None:
         self._node = node
-        self._connection: socket.socket | None = None
-        self._loop = Loop("nri", self._serve, 0.5)
+        self._serving = Loop("nri", self._serve, RECONNECT_SECONDS)
+        self._tidying = Loop("nri-tidy", self._tidy, None)
+        self._hooks = Hooks(node, post_event, self._tidying.wake)
+        self._connections: set[socket.socket] = set()
+        self._stopping = False
+        self._stale_since: float | None = None
+        self._last_problem: str | None = None
 
     def start(self) -> None:
-        self._loop.start()
+        self._node.subscribe(self._tidying.wake)
+        self._tidying.start()
+        self._serving.start()
 
     def stop(self) -> None:
-        if self._connection:
-            with contextlib.suppress(OSError):
-                self._connection.shutdown(socket.SHUT_RDWR)
-        self._loop.stop()
+        self._stopping = True
+        self._node.unsubscribe(self._tidying.wake)
+        self._hang_up()
+        self._serving.stop()
+        self._tidying.stop()
+        self._hooks.nics.stop()
 
     def _serve(self) -> None:
-        with socket.socket(socket.AF_UNIX) as connection, contextlib.suppress(OSError):
+        if (connection := self._connect()) is None:
+            return
+        from device_plugin.nri import plugin, ttrpc
+
+        def synchronized() -> None:
+            connection.settimeout(None)
+            self._last_problem = None
+            log.info("Connected to NRI at %s.", self._node.paths.nri_socket)
+
+        problem = "the runtime hung up"
+        try:
+            ttrpc.serve(connection, plugin.Plugin(self._hooks, synchronized).methods)
+        except (OSError, ProtocolError) as error:
+            problem = str(error)
+        finally:
+            self._close(connection)
+            self._hooks.disconnect()
+        if problem != self._last_problem and not self._stopping:
+            log.warning("NRI is not connected: %s. Trying again.", problem)
+        self._last_problem = problem
+
+    def _tidy(self) -> None:
+        self._tidying.period = TIDY_SECONDS
+        if not self._hooks.tidy():
+            self._stale_since = None
+            if not self._node.snapshot().pins and not self._hooks.nics.any_moved:
+                self._tidying.period = None
+        elif self._stale_since is None:
+            self._stale_since = time.monotonic()
+        elif time.monotonic() - self._stale_since >= COURIER_DELAY:
+            self._stale_since = None
+            self._send_courier()
+
+    def _send_courier(self) -> None:
+        """Get a reply to put updates in. Sending them unasked can deadlock runtimes before NRI 0.12.1."""
+        if (connection := self._connect()) is None:
+            return
+        from device_plugin.nri import plugin, ttrpc
+
+        methods = plugin.courier(self._hooks, lambda: connection.settimeout(COURIER_LINGER))
+        try:
+            with contextlib.suppress(TimeoutError):
+                ttrpc.serve(connection, methods, f"{ttrpc.PLUGIN_NAME}-courier")
+        except (OSError, ProtocolError):
+            self._hang_up()  # The updates may be lost. A new Synchronize shows how things are.
+        finally:
+            self._close(connection)
+
+    def _connect(self) -> socket.socket | None:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(HANDSHAKE_SECONDS)
+        self._connections.add(connection)
+        with contextlib.suppress(OSError):  # Where it matters, the ledger's notice says what to change.
             connection.connect(str(self._node.paths.nri_socket))
-            from device_plugin.nri import ttrpc
+            if not self._stopping:
+                return connection
+        self._close(connection)
+        return None
 
-            self._connection = connection
-            try:
-                calls = "Configure", "StateChange", "CreateContainer", "UpdateContainer", "StopContainer"
-                ttrpc.serve(
-                    connection, {"Synchronize": self._synchronize} | dict.fromkeys(calls, lambda _: b"")
-                )
-            finally:
-                self._node.set_nri_connected(False)
+    def _close(self, connection: socket.socket) -> None:
+        self._connections.discard(connection)
+        connection.close()
 
-    def _synchronize(self, _: bytes) -> bytes:
-        self._node.set_nri_connected(True)
-        return b""
+    def _hang_up(self) -> None:
+        for connection in self._connections.copy():
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)

@@ -26,12 +26,14 @@ UNIMPLEMENTED = 12  # Makes a newer runtime fall back to the older call.
 BURST_FRAMES = 128
 BURST_PAUSE = 0.02
 
+IN_TIME = 0.8  # Of a call's timeout. The rest may have passed on the way.
+
 Methods = Mapping[str, Callable[[bytes], bytes]]
 
 
-def serve(connection: socket.socket, methods: Methods) -> None:
+def serve(connection: socket.socket, methods: Methods, name: str = PLUGIN_NAME) -> None:
     """Return when the runtime hangs up. Raise ProtocolError or OSError when the connection breaks."""
-    plugin = api.RegisterPluginRequest(plugin_name=PLUGIN_NAME, plugin_idx=PLUGIN_INDEX)
+    plugin = api.RegisterPluginRequest(plugin_name=name, plugin_idx=PLUGIN_INDEX)
     call = ttrpc_pb2.Request(
         service=RUNTIME_SERVICE, method="RegisterPlugin", payload=plugin.SerializeToString()
     )
@@ -47,8 +49,12 @@ def serve(connection: socket.socket, methods: Methods) -> None:
 
 def _receive(connection: socket.socket, methods: Methods, message: frames.Message) -> None:
     if (message.channel, message.kind) == (frames.PLUGIN_CHANNEL, frames.REQUEST):
-        reply = _answer(methods, ttrpc_pb2.Request.FromString(message.body)).SerializeToString()
+        request, start = ttrpc_pb2.Request.FromString(message.body), time.monotonic_ns()
+        reply = _answer(methods, request).SerializeToString()
         _send(connection, frames.Message(message.channel, message.stream, frames.RESPONSE, reply))
+        # After a late Synchronize containerd 1.7 keeps the connection open, and never calls again.
+        if 0 < request.timeout_nano * IN_TIME < time.monotonic_ns() - start:
+            raise frames.ProtocolError(f"our reply to {request.method[:100]!r} may have come too late")
     elif (message.channel, message.kind) == (frames.RUNTIME_CHANNEL, frames.RESPONSE):
         status = ttrpc_pb2.Response.FromString(message.body).status
         if status.code:
