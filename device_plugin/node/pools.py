@@ -1,5 +1,6 @@
 """Which resource each device belongs to: `pools` first, then `resourceList`, then its default."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
@@ -9,6 +10,8 @@ from device_plugin.config.schema import Config, Pool, SlicedResource
 from device_plugin.config.sriov import matching_selectors
 from device_plugin.model.device import Device
 from device_plugin.model.errors import UserError
+
+MAX_IDS = 32_768  # Of one resource: its list must fit the 4 MiB that the kubelet accepts as one message.
 
 _ONE_PROCESS = "A Gaudi card admits one process at a time."
 _ONE_OWNER = "A VFIO device has one owner at a time."
@@ -34,6 +37,7 @@ def assign(config: Config, devices: Sequence[Device]) -> dict[str, Membership | 
         for device in devices
         if isinstance(pool := result[device.key], Membership)
     )
+    _check_sizes(pool for pool in result.values() if isinstance(pool, Membership))
     return result
 
 
@@ -167,6 +171,17 @@ def _check(config: Config) -> None:
         [(pool.resource, pool.family) for pool in config.pools]
         + [(entry.resource, "nic") for entry in config.resource_list]
     )
+
+
+def _check_sizes(members: Iterable[Membership]) -> None:
+    sizes: Counter[str] = Counter()
+    for member in members:
+        sizes[member.resource] += member.replicas
+    for resource, size in sizes.items():
+        if size > MAX_IDS:
+            raise UserError(
+                f"{resource} would have {size} IDs, past the limit of {MAX_IDS}. Lower its replicas."
+            )
 
 
 def _check_one_family_each(pairs: Iterable[tuple[str, str]]) -> None:

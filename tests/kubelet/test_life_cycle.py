@@ -130,3 +130,10 @@ def test_the_demo_gets_the_four_cards_of_one_numa_node():
     done = subprocess.run([sys.executable, "-m", "device_plugin", "demo"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "HABANA_VISIBLE_DEVICES=0,2,4,5\n" in done.stdout
+
+
+def test_a_list_that_the_kubelet_could_not_receive_is_refused():
+    pool = {"resource": "nvidia.com/gpu", "family": "nvidia", "replicas": 1024}
+    with Rig("large", {"pools": [pool]}) as rig:
+        assert rig.spawn().wait(30) == 1
+        assert "65536 IDs, past the limit of 32768" in rig.log()
