@@ -35,6 +35,8 @@ class Scanner:
         self._survey = Survey(node.paths.host_root, saved.devices, simulated)
         self._checkup = Checkup(saved.memories)
         self._nvidia = NvidiaDriver(node.paths.host_root, node.paths.cdi_dir, self._loop.wake.set)
+        for memory in saved.memories.values():
+            self._nvidia.recall(memory)
         self._host = Host(root=node.paths.host_root)
         self._inventory = Inventory()
         self._scanned: tuple[object, float] = (None, 0)  # The last scan's inputs, and its time.
