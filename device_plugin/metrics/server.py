@@ -90,7 +90,7 @@ class Metrics:
 
 def parse_address(address: str) -> tuple[str, int]:
     """An empty host stands for every address."""
-    match = re.fullmatch(r"(?:\[(.+)\]|([A-Za-z0-9.-]{0,253})):([0-9]{1,5})", address)
+    match = re.fullmatch(r"(?:\[(.+)\]|((?:[A-Za-z0-9-]{1,63}\.)*[A-Za-z0-9-]{0,63})):([0-9]{1,5})", address)
     if match and 0 < int(match[3]) < 1 << 16:
         with contextlib.suppress(ValueError):
             return str(ipaddress.IPv6Address(match[1])) if match[1] else match[2], int(match[3])

@@ -2,6 +2,7 @@
 
 import html
 import itertools
+import textwrap
 from collections.abc import Sequence
 
 from device_plugin.cli.render import text
@@ -42,8 +43,10 @@ class _Picture:
 
     def draw(self) -> str:
         title = self._host.summary()
-        self._text(PAD, 30, title, self._width - 2 * PAD, 16, INK, bold=True)
-        y = 44
+        y = 22
+        for line in textwrap.wrap(title, self._width // 11, break_on_hyphens=False):
+            self._text(PAD, y + 8, line, self._width, 16, INK, bold=True)
+            y += 22
         for socket, nodes in self._host.by_socket().items():
             y = self._panel(y, "" if socket is None else f"Socket {socket}", nodes) + GAP
         if homeless := self._host.homeless():
@@ -116,7 +119,8 @@ class _Picture:
             self._text(x + 8, y + 18, f"NIC {device.name}", width - 12, 12, ink, bold=True)
             self._text(x + 8, y + 35, device.key, width - 12, 11, MUTED)
         else:
-            self._text(x + 8, y + 18, device.model.removeprefix("NVIDIA "), width - 12, 12, ink, bold=True)
+            model = device.model.removeprefix("NVIDIA ").removeprefix("AMD Instinct ")
+            self._text(x + 8, y + 18, model, width - 12, 12, ink, bold=True)
             self._text(x + 8, y + 35, device.key, width - 12, 11, MUTED)
             label = note or device.name
             self._text(x + 8, y + 51, label, width - 12, 11, MUTED if dashed else line, bold=bool(note))
