@@ -6,6 +6,7 @@ a file in the sandbox, and the process outside builds it while other tests run.
 
 import ast
 import contextlib
+import functools
 import hashlib
 import os
 import ssl
@@ -69,12 +70,17 @@ def built_on_request(sandbox, environment):
         over.set()
 
 
-def _cached_archive(sandbox, environment):
+@functools.cache  # One build serves every version, even if the source is edited during the run.
+def _source_digest():
     digest = hashlib.sha256(name().encode())
     for file in sorted(file for pattern in BUILD_INPUTS for file in REPOSITORY.glob(pattern)):
         if file.is_file() and "__pycache__" not in file.parts:
             digest.update(bytes(file.relative_to(REPOSITORY)) + b"\0" + file.read_bytes())
-    archive = CACHE / f"image-{digest.hexdigest()[:16]}.tar"
+    return digest.hexdigest()[:16]
+
+
+def _cached_archive(sandbox, environment):
+    archive = CACHE / f"image-{_source_digest()}.tar"
     with cache_lock("image"):
         if not archive.exists():
             _build(sandbox, environment, CACHE / "image.partial").rename(archive)
