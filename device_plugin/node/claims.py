@@ -6,7 +6,6 @@ import msgspec
 
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Claim, CpuRequest, Hold, Pin
-from device_plugin.node.cpus import ENABLE_NRI
 from device_plugin.node.ledger import Ledger
 from device_plugin.node.view import HoldIndex
 from device_plugin.placement.cpus import choose_cpus
@@ -17,11 +16,9 @@ def admit(ledger: Ledger, claim: Claim, cpu_requests: Sequence[CpuRequest]) -> C
     earlier = ledger.claims.get(claim.uid)
     if earlier and earlier.devices == claim.devices:
         _check_cpus_can_be_pinned(ledger, cpu_requests)
-        _check_nics_can_be_moved(ledger, earlier)
         return msgspec.structs.replace(earlier, pods=claim.pods)
     _check_devices(ledger, claim)
     _check_cpus_can_be_pinned(ledger, cpu_requests)
-    _check_nics_can_be_moved(ledger, claim)
     own = [device.key for device in claim.devices]
     near = _numa_nodes(ledger, own) or _numa_nodes(
         ledger, (hold.key for hold in ledger.view.holds.all if set(hold.pod_uids) & set(claim.pods))
@@ -77,11 +74,6 @@ def _check_devices(ledger: Ledger, claim: Claim) -> None:
 def _check_cpus_can_be_pinned(ledger: Ledger, wanted: Sequence[object]) -> None:
     if wanted and ledger.cpus.blocker:
         raise Refusal(f"no CPUs are offered: {ledger.cpus.blocker}")
-
-
-def _check_nics_can_be_moved(ledger: Ledger, claim: Claim) -> None:
-    if claim.nic_moves and not ledger.nri_connected:
-        raise Refusal(f"NRI is not connected, so nothing could move the NIC into the pod. {ENABLE_NRI}")
 
 
 def _check_shared_cpus_remain(ledger: Ledger, chosen: frozenset[int]) -> None:

@@ -9,11 +9,10 @@ from device_plugin.model.cpus import parse_list
 from device_plugin.model.holds import Claim, Pin
 from device_plugin.model.inventory import Inventory
 
-ENABLE_NRI = (
-    'In containerd\'s config, set disable = false under [plugins."io.containerd.nri.v1.nri"], '
-    "or correct --nri-socket"
+NO_NRI = (
+    "NRI is not connected, so nothing could pin the CPUs. In containerd's config, "
+    'set disable = false under [plugins."io.containerd.nri.v1.nri"], or correct --nri-socket'
 )
-NO_NRI = f"NRI is not connected, so nothing could pin the CPUs. {ENABLE_NRI}"
 STATIC_POLICY = (
     "the kubelet's static CPU manager assigns CPUs too. Set cpuManagerPolicy: none in the kubelet's config, "
     "or cpu.enabled: false in ours"

@@ -10,7 +10,6 @@ import msgspec
 from device_plugin.host import kubelet
 from device_plugin.host.cpus import read_list
 from device_plugin.model.cpus import format_list
-from device_plugin.model.errors import Refusal
 from device_plugin.node.cpus import DISABLED, STATIC_POLICY
 from device_plugin.node.node import Node
 from device_plugin.node.snapshot import Snapshot
@@ -40,9 +39,6 @@ class Cpusets:
 
     def for_new(self, container: Container) -> Cpuset | None:
         """Return what a container must start with, or None to leave it alone."""
-        snapshot = self._node.snapshot()
-        if offline := claimed_cpus(container, snapshot) - snapshot.cpus.online:
-            raise Refusal(f"the claim's CPUs {format_list(offline)} are offline. Recreate the pod")
         for _, cpuset in self._changes([container]):
             self._record(container, cpuset)
             return cpuset

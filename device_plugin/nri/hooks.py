@@ -11,7 +11,7 @@ from device_plugin.nri.cpusets import Changes, Cpuset, Cpusets
 from device_plugin.nri.nics import Nics
 from device_plugin.nri.pins import Pins
 from device_plugin.nri.variables import merged_variables
-from device_plugin.nri.workloads import Container, PostEvent, Sandbox, Workloads
+from device_plugin.nri.workloads import Container, PostEvent, Sandbox, Workloads, check_claims
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +70,7 @@ class Hooks:
             raise Refusal("the pod's NICs are still on their way in. The kubelet will try again")
         with self._lock:
             self._node.refresh()
+            check_claims(container, self._node.snapshot())
             self._workloads.sandboxes[container.sandbox.id] = container.sandbox
             self._pins.remember(container)
             self._pins.assign(container)

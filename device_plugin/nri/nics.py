@@ -17,7 +17,7 @@ from device_plugin.host.netns import find_netns, is_own_netns
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import NicMove
 from device_plugin.node.node import Node
-from device_plugin.nri.workloads import PostEvent, Sandbox, is_claim_of
+from device_plugin.nri.workloads import PostEvent, Sandbox
 
 log = logging.getLogger(__name__)
 
@@ -105,8 +105,10 @@ class Nics:
         return self._last is not None and not self._last.done()
 
     def _is_abandoned(self, moved: Moved) -> bool:
-        unclaimed = moved.claim_uid not in self._node.snapshot().claims
-        return unclaimed or not moved.inside or not os.path.exists(find_netns(self._root, moved.netns))
+        claim = self._node.snapshot().claims.get(moved.claim_uid)
+        if not (moved.inside and claim and moved.pod_uid in claim.pods):
+            return True
+        return not os.path.exists(find_netns(self._root, moved.netns))
 
     def _is_due(self, moved: Moved) -> bool:
         return self._is_abandoned(moved) and time.monotonic() >= self._retries.get(moved.was.key, (0, 0))[1]
@@ -117,7 +119,7 @@ class Nics:
         return [
             (claim.uid, move)
             for claim in snapshot.claims.values()
-            if claim.nic_moves and is_claim_of(claim, sandbox.pod, snapshot)
+            if sandbox.pod.uid in claim.pods
             for move in claim.nic_moves
             if move.key not in there
         ]
@@ -150,8 +152,6 @@ class Nics:
         if any(each.uplink for each in self._node.snapshot().inventory.devices if each.key == move.key):
             raise OSError(netlink.UPLINK)
         if earlier := self._moved.get(move.key):
-            if earlier.pod_uid != sandbox.pod.uid and not self._is_abandoned(earlier):
-                raise OSError("it is inside another pod of the same claim. Give each pod its own claim")
             self._bring_back(earlier)
         # The host's settings may have changed since the claim was prepared.
         was = netlink.read_host_link(self._root, move)

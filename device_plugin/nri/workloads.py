@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
+from device_plugin.model.cpus import format_list
+from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Claim, Pod
 from device_plugin.node.snapshot import Snapshot
 
@@ -76,7 +78,7 @@ def whole_cpus(shares: int, quota: int, period: int) -> int:
     return 0 if rest else count
 
 
-def is_claim_of(claim: Claim, pod: Pod, snapshot: Snapshot) -> bool:
+def _is_claim_of(claim: Claim, pod: Pod, snapshot: Snapshot) -> bool:
     """A second pod on a claim brings no second prepare, so the API server's word counts too."""
     if pod.uid in claim.pods:
         return True
@@ -90,11 +92,27 @@ def requests_of(container: Container, snapshot: Snapshot) -> Iterator[tuple[Clai
     """Any pod can set a claim's variable, so the ledger decides."""
     for uid, request in container.marks:
         claim = snapshot.claims.get(uid)
-        if claim and is_claim_of(claim, container.sandbox.pod, snapshot):
+        if claim and _is_claim_of(claim, container.sandbox.pod, snapshot):
             yield claim, request
 
 
 def claimed_cpus(container: Container, snapshot: Snapshot) -> frozenset[int]:
-    if not container.marks:
-        return frozenset()
-    return frozenset().union(*(claim.cpus.get(name, ()) for claim, name in requests_of(container, snapshot)))
+    """They go only to the pod that the claim was prepared for."""
+    cpus: frozenset[int] = frozenset()
+    for uid, request in container.marks:
+        claim = snapshot.claims.get(uid)
+        if claim and container.sandbox.pod.uid in claim.pods:
+            cpus |= claim.cpus.get(request, frozenset())
+    return cpus
+
+
+def check_claims(container: Container, snapshot: Snapshot) -> None:
+    """Raise Refusal rather than let a container start with less than it claimed."""
+    for claim, request in requests_of(container, snapshot):
+        if (request in claim.cpus or claim.nic_moves) and container.sandbox.pod.uid not in claim.pods:
+            raise Refusal(
+                f"{claim} serves another pod, and its CPUs or NICs cannot be shared. "
+                "Give each pod its own, from a ResourceClaimTemplate"
+            )
+    if offline := claimed_cpus(container, snapshot) - snapshot.cpus.online:
+        raise Refusal(f"the claim's CPUs {format_list(offline)} are offline. Recreate the pod")

@@ -2,11 +2,12 @@
 
 import pytest
 
+from device_plugin.kubelet.face import KubeletFace
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Pod
 from device_plugin.simulate.runtime import PluginError, cpus_of, env_of
 from tests.nri.rig import CLAIMS, marks
-from tests.rig import card, eventually
+from tests.rig import GAUDI, card, eventually
 
 
 def test_a_container_gets_its_claims_cpus_and_others_leave_them(nri):
@@ -76,15 +77,12 @@ def test_a_pod_that_copies_a_claims_variable_gets_nothing(nri):
     assert cpus_of(rig.run_plain("copier", env=marks(claim))) == rig.cpus.online - claim.cpus["r"]
 
 
-def test_a_second_pod_of_a_claim_shares_its_cpus_without_a_second_prepare(nri):
+def test_a_second_pod_of_a_claim_is_refused_rather_than_left_unpinned(nri):
     rig = nri(CLAIMS)
     claim = rig.prepare("c", "a", cpus=4)
-    rig.node.set_pods(
-        Pod(uid=uid, namespace=namespace, name=uid, claims={"main": ("c",)})
-        for uid, namespace in [("b", "default"), ("namesake", "elsewhere")]
-    )
-    assert cpus_of(rig.run_plain("b", env=marks(claim))) == claim.cpus["r"]
-    assert not cpus_of(rig.run_plain("namesake", env=marks(claim))) & claim.cpus["r"]
+    rig.node.set_pods([Pod(uid="b", namespace="default", name="b", claims={"main": ("c",)})])
+    with pytest.raises(PluginError, match="claim default/c serves another pod"):
+        rig.run_plain("b", env=marks(claim))
 
 
 def test_a_container_that_started_while_we_were_away_is_pinned_and_reported(nri):
@@ -154,3 +152,14 @@ def test_a_variable_is_left_alone(nri, owners, given):
     claims = [rig.prepare(bus, owner, card(bus)) for owner, bus in zip(owners, ("5d", "18"), strict=False)]
     container = rig.run_plain("a", env=marks(*claims) | {"HABANA_VISIBLE_DEVICES": given})
     assert env_of(container)["HABANA_VISIBLE_DEVICES"] == given
+
+
+def test_a_claim_and_a_limit_give_one_list(nri):
+    rig = nri()
+    rig.attach(KubeletFace(rig.node, rig.scanner.scan_now))
+    claim = rig.prepare("c", "a", card("db"))
+    kubelet = rig.start_kubelet()
+    kubelet.wait(lambda: len(kubelet.healthy(GAUDI)) == 7)
+    kubelet.admit("a", {GAUDI: 4})
+    env = env_of(rig.run_plain("a", env=marks(claim) | {"HABANA_VISIBLE_DEVICES": "7"}))
+    assert env["HABANA_VISIBLE_DEVICES"] == "0,2,4,5,7"
