@@ -89,7 +89,8 @@ class KubeletFace:
         streamed = {
             name: self._listed_ids[name]
             for name, each in self._endpoints.items()
-            if each.service.open_streams
+            # A stream that is still awaited may open, and bring our list, before the kubelet is asked.
+            if each.service.open_streams or each.is_registered(self._kubelet)
         }
         rivals = self._rivals.look(inventory, streamed, now)
         self._node.set_standby({rival.family: rival.name for rival in rivals})

@@ -70,7 +70,7 @@ class Rivals:
                 found += [Rival(family, f"the DRA driver {name}", frozenset()) for family in _named_by(name)]
             elif kind == "DevicePlugin":
                 dialled.append(path)
-        for resource, ids in self._served_resources().items() if dialled else ():
+        for resource, ids in self._served_resources(catalogue).items() if dialled else ():
             if not set(ids) <= set(streamed.get(resource, ())):
                 devices = [catalogue.named(id) for id in ids]
                 devices += [offer.device for offer in catalogue.pools.get(resource, {}).values()]
@@ -86,7 +86,7 @@ class Rivals:
         present = {device.family for device in catalogue.devices.values()}
         return [rival for rival in found if rival.family in present]
 
-    def _served_resources(self) -> dict[str, list[str]]:
+    def _served_resources(self, catalogue: Catalogue) -> dict[str, list[str]]:
         """The kubelet counts a device as allocatable only while its plugin is connected."""
         from device_plugin.wire.podresources.v1 import api_pb2, api_pb2_grpc
 
@@ -98,17 +98,24 @@ class Rivals:
                     api_pb2.AllocatableResourcesRequest(), timeout=ASK_SECONDS
                 )
         except grpc.RpcError:
-            return self._last_recorded()
+            return self._last_recorded(catalogue)
         for devices in answer.devices:
             served.setdefault(devices.resource_name, []).extend(devices.device_ids)
         return served
 
-    def _last_recorded(self) -> dict[str, list[str]]:
+    def _last_recorded(self, catalogue: Catalogue) -> dict[str, list[str]]:
+        """The checkpoint keeps a list after its plugin has gone, so IDs that may be ours are left out."""
         try:
             recorded = checkpoint.read(self._paths.checkpoint)
         except checkpoint.DamagedCheckpoint:
             return {}
-        return recorded.registered if recorded else {}
+        if recorded is None:
+            return {}
+        held = {id for entry in recorded.entries for id in entry.numa_nodes}
+        return {
+            resource: [id for id in ids if id not in held and not catalogue.named(id)]
+            for resource, ids in recorded.registered.items()
+        }
 
 
 def _named_by(name: str) -> set[str]:

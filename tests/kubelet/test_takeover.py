@@ -94,6 +94,16 @@ def test_it_gives_way_to_a_plugin_that_comes_later_and_returns_after_it(rig):
     kubelet.wait(lambda: card("18") in kubelet.healthy(GAUDI))
 
 
+def test_its_own_last_list_is_not_taken_for_that_of_an_unrelated_plugin(rig, taken_over):
+    unrelated = sockets.Server(rig.paths.device_plugin_dir / "fpga.sock", lambda server: None)
+    try:
+        rig.stop_agent()
+        rig.start_agent()
+        assert rig.node.snapshot().standby == {}
+    finally:
+        unrelated.stop()
+
+
 @pytest.mark.parametrize(
     ("kind", "name", "standby"),
     [("DRAPlugin", "gaudi.intel.com", {"gaudi"}), ("CSIPlugin", "habana.ai/disk", set())],
