@@ -20,6 +20,7 @@ class _Pending(msgspec.Struct):
     holds: list[Hold]
     at: float
     stamp: Stamp
+    ended: frozenset[str]  # Pods that had ended by then, whose records cannot be of this grant.
     doubted: bool = False
 
 
@@ -78,10 +79,13 @@ class KubeletHolds:
         """Drop recorded and failed grants. Return whether any went, and the lists to send again."""
         if not self._pending:
             return False, set()
-        recorded = {(r.entry.resource, id) for r in self.live() if not r.forgotten for id in r.keys}
+        recorded: dict[tuple[str, str], set[str]] = {}
+        for record in self.records:
+            for id in () if record.forgotten else record.keys:
+                recorded.setdefault((record.entry.resource, id), set()).add(record.entry.pod_uid)
         done, resend = [], set()
         for name, pending in self._pending.items():
-            if name in recorded and pending.stamp != self.stamp:
+            if recorded.get(name, set()) - pending.ended and pending.stamp != self.stamp:
                 done.append(name)
             elif pending.doubted:
                 if now - pending.at > REWRITE_SECONDS and self.damage is None:
@@ -98,7 +102,7 @@ class KubeletHolds:
         self._admitting[resource] = [hold.key for each in holds.values() for hold in each]
         self._admitting_since = (self.stamp, now)
         for id, each in holds.items():
-            self._pending[resource, id] = _Pending(each, now, self.stamp)
+            self._pending[resource, id] = _Pending(each, now, self.stamp, self.ended)
 
     def withdraw(self, resource: str, free_ids: Collection[str]) -> None:
         """The kubelet offers these IDs again, so the admission that they were granted to is over."""

@@ -6,6 +6,8 @@ import pytest
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Pod
 from device_plugin.node import kubelet_holds
+from device_plugin.simulate.kubelet import Allocation
+from device_plugin.wire.deviceplugin.v1beta1 import api_pb2 as api
 from tests.rig import GAUDI, Clock, Rig, card, claim_of, eventually
 
 ONE = card("18")
@@ -66,6 +68,16 @@ def test_a_grant_counts_at_once_and_a_failed_admissions_is_dropped_after_a_new_l
     clock.ahead += kubelet_holds.REWRITE_SECONDS + 1
     rig.node.refresh()
     assert ONE in claimable(rig.node)
+
+
+def test_a_grant_ends_with_its_pod_even_if_that_was_over_before_the_checkpoint_was_read(rig):
+    node = rig.start_node()
+    kubelet = rig.start_kubelet()
+    node.allocate(GAUDI, [[ONE]])
+    node.set_pods([pod("brief", finished=True)])
+    kubelet.record("brief", {GAUDI: Allocation([ONE], api.ContainerAllocateResponse())})
+    node.refresh()
+    assert ONE in claimable(node)
 
 
 def test_a_hold_ends_with_a_terminal_phase_or_its_folder_and_not_with_absence_from_the_api(rig):
