@@ -118,8 +118,6 @@ class Watch(Generic[T]):
         with self._lock:
             self._version = page["metadata"]["resourceVersion"]
             before, self._items = self._items, items
-        if self._error and self._error.status != 403:  # The right to list is not the right to watch.
-            self._report(None)
         if before != items and not self._stopped.is_set():
             self._changed()
 

@@ -44,6 +44,7 @@ def _in_order(offers: tuple[Offer, ...]) -> Iterator[tuple[tuple[str, str], Json
             if offer.device.kind == "nic" and offer.device.location.switch not in card_switches:
                 spare_nics.update(offer.ids)
         # A NIC with no card beside it stays last, so that the first card and the first NIC make a pair.
-        for id in sorted(layout.order(resource)[::-1], key=spare_nics.__contains__):
+        backwards = layout.order(resource)[::-1]
+        for id in sorted(backwards, key=spare_nics.__contains__):
             if id in devices:
                 yield (resource, id), devices[id]

@@ -30,6 +30,12 @@ class _Stored(msgspec.Struct, frozen=True):
     digest: bytes
 
 
+class _Sent(msgspec.Struct, frozen=True):
+    body: Json
+    digest: bytes  # Of what the server made of it, which may spell a quantity differently or lack a field.
+    dropped: frozenset[str] = frozenset()
+
+
 def in_slices(devices: Sequence[T]) -> list[list[T]]:
     return [list(devices[start : start + MAX_DEVICES]) for start in range(0, len(devices), MAX_DEVICES)]
 
@@ -47,13 +53,12 @@ class Publisher:
         self._client = client
         selector = {"fieldSelector": f"spec.driver={DRIVER},spec.nodeName={node_name}"}
         self._watch = Watch(client, SLICES, selector, _stored, changed, trouble)
-        # By slice: the digests of what was sent and of what was stored, and the fields that were dropped.
-        self._replies: dict[str, tuple[bytes, bytes, frozenset[str]]] = {}
+        self._sent: dict[str, _Sent] = {}  # By slice.
         self.start, self.stop = self._watch.start, self._watch.stop
 
     @property
     def dropped_fields(self) -> list[str]:
-        return sorted({field for _, _, fields in self._replies.values() for field in fields})
+        return sorted({field for sent in self._sent.values() for field in sent.dropped})
 
     def publish(self, pools: Pools, reach: Mapping[str, Json], owner: Json | None) -> bool:
         """Return False if the slices are not listed yet. `reach` has each pool's nodeName or nodeSelector.
@@ -90,36 +95,41 @@ class Publisher:
         if not is_one_write and (stale or leftovers or len(generations) > 1):
             stale, generation = list(wanted), generation + 1
         for body in stale:
-            body["spec"]["pool"]["generation"] = generation
-            self._write(body, stored.get(body["metadata"]["name"]))
+            self._write(body, generation, stored.get(body["metadata"]["name"]))
         for name in leftovers:
             self._delete(stored[name])
 
     def _is_stored(self, body: Json, stored: _Stored | None) -> bool:
         if stored is None:
             return False
-        digest = _digest(body)
-        return digest == stored.digest or self._replies.get(stored.name, ())[:2] == (digest, stored.digest)
+        sent = self._sent.get(stored.name)
+        if sent and sent.body == body:  # Far quicker than a digest, as both hold the same device objects.
+            return sent.digest == stored.digest
+        if _digest(body) != stored.digest:
+            return False
+        self._sent[stored.name] = _Sent(body, stored.digest)
+        return True
 
-    def _write(self, body: Json, stored: _Stored | None) -> None:
+    def _write(self, body: Json, generation: int, stored: _Stored | None) -> None:
         name, shares = body["metadata"]["name"], _shares(body)
-        if shares and not stored and not _shares(self._client.create(SLICES, body, dry_run=True)):
+        item = body | {"spec": _at_generation(body["spec"], generation)}
+        if shares and not stored and not _shares(self._client.create(SLICES, item, dry_run=True)):
             raise CannotShare
         if stored:
             metadata = body["metadata"] | {"uid": stored.uid, "resourceVersion": stored.version}
-            reply = self._client.replace(path(SLICES, name), body | {"metadata": metadata})
+            reply = self._client.replace(path(SLICES, name), item | {"metadata": metadata})
         else:
-            reply = self._client.create(SLICES, body)
+            reply = self._client.create(SLICES, item)
         self._watch.remember(reply)
         if shares and not _shares(reply):  # Another API server than the one that was asked may have answered.
             self._delete(_stored(reply))
             raise CannotShare
-        self._replies[name] = _digest(body), _digest(reply), frozenset(_dropped(body["spec"], reply["spec"]))
+        self._sent[name] = _Sent(body, _digest(reply), frozenset(_dropped(body["spec"], reply["spec"])))
 
     def _delete(self, stored: _Stored) -> None:
         self._client.delete(path(SLICES, stored.name))
         self._watch.forget(stored.uid)
-        self._replies.pop(stored.name, None)
+        self._sent.pop(stored.name, None)
 
 
 def _slice(pool: str, index: int, slices: Sequence[list[Json]], reach: Json, owner: Json | None) -> Json:
@@ -138,9 +148,13 @@ def _stored(item: Json) -> _Stored:
     return _Stored(*identity, pool["name"], pool.get("generation", 0), _digest(item))
 
 
+def _at_generation(spec: Json, generation: int) -> Json:
+    return spec | {"pool": spec["pool"] | {"generation": generation}}
+
+
 def _digest(item: Json) -> bytes:
     """Of all that matters in a slice, except its generation."""
-    spec = item["spec"] | {"pool": item["spec"]["pool"] | {"generation": 0}}
+    spec = _at_generation(item["spec"], 0)
     owners = [owner["uid"] for owner in item["metadata"].get("ownerReferences") or ()]
     return hashlib.sha256(msgspec.json.encode([spec, owners], order="sorted")).digest()
 
