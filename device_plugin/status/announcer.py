@@ -17,6 +17,8 @@ from device_plugin.status import labels
 
 # A container gets its resources one by one, within milliseconds. Until the last, it may only look misaligned.
 SETTLE_SECONDS = 1.0
+# After a restart, a standing fault goes unreported until its grace has run out again. That is no recovery.
+RESTART_SECONDS = 6.0
 
 ContainerName = tuple[str, str]  # The pod's UID, and the container's name.
 
@@ -44,12 +46,15 @@ class Announcer:
         self._labels: dict[str, str] | None = None
         self._file = node.paths.state_dir / "announced.json"
         self._told = _Told()
+        self._unconfirmed: frozenset[str] = frozenset()  # Faults from before the restart, not seen since.
+        self._started = time.monotonic()
         self._suspects: dict[tuple[ContainerName, tuple[str, ...]], float] = {}  # When each was first seen.
         self._loop = Loop("announcer", self._step, None)
 
     def start(self) -> None:
         with contextlib.suppress(OSError, msgspec.DecodeError):  # At worst, an Event comes twice.
             self._told = msgspec.json.decode(self._file.read_bytes(), type=_Told)
+        self._unconfirmed = self._told.faults
         self._node.subscribe(self._loop.wake)
         self._loop.start()
 
@@ -63,13 +68,15 @@ class Announcer:
             self._link.set_labels(wanted, labels.OWNED_PREFIXES)
             self._labels = wanted
         told = _Told(self._tell_faults(snapshot), self._tell_misaligned(snapshot))
-        self._loop.period = SETTLE_SECONDS if self._suspects else None
+        self._loop.period = SETTLE_SECONDS if self._suspects or self._unconfirmed else None
         if told != self._told:
             self._told = told
             with contextlib.suppress(OSError):  # The node has a notice for a failing disk.
                 atomic.replace_file(self._file, msgspec.json.encode(told))
 
     def _tell_faults(self, snapshot: Snapshot) -> frozenset[str]:
+        waiting = time.monotonic() - self._started < RESTART_SECONDS
+        self._unconfirmed = self._unconfirmed.difference(snapshot.faults) if waiting else frozenset()
         for device in snapshot.inventory.devices:
             fault, name = snapshot.faults.get(device.key), f"{device.model} {device.key}"
             if fault and device.key not in self._told.faults:
@@ -78,9 +85,9 @@ class Announcer:
                 holders = {uid for hold in snapshot.holds if hold.key == device.key for uid in hold.pod_uids}
                 for uid in holders & snapshot.pods.keys():
                     self._link.post_pod_event(snapshot.pods[uid], "DeviceUnhealthy", message)
-            elif not fault and device.key in self._told.faults:
+            elif not fault and device.key in self._told.faults - self._unconfirmed:
                 self._link.post_node_event("DeviceRecovered", f"{name} is healthy again", warning=False)
-        return frozenset(snapshot.faults)
+        return self._unconfirmed.union(snapshot.faults)
 
     def _tell_misaligned(self, snapshot: Snapshot) -> frozenset[ContainerName]:
         containers, now = alignment.containers(snapshot), time.monotonic()

@@ -57,7 +57,7 @@ def test_new_user_finds_a_pod_and_a_broken_card_in_status_events_and_metrics(clu
     archive = tmp_path / "host.tar.gz"
     exec_ = f"kubectl exec --namespace=kube-system {agent.name} --"
     run("sh", "-c", f"{exec_} numa-device-plugin capture -o - > {archive}")
-    assert "accel0/device/status" in run("tar", "tzf", archive).stdout
+    assert "Disabled" in run("tar", "xzOf", archive).stdout
 
     agent.exec("sh", "-c", f"echo Operational > {status_file}")
 

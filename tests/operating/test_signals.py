@@ -167,6 +167,20 @@ def test_fault_and_recovery_are_told_once_across_a_restart(rig, link):
     assert link.labels == []
 
 
+def test_fault_with_a_grace_is_not_taken_for_a_recovery_after_a_restart(rig, monkeypatch):
+    monkeypatch.setattr(announcer, "RESTART_SECONDS", 600)
+    link = Link()
+    set_card_status(rig, "18", "Disabled")
+    rig.attach(announcer.Announcer(rig.start_node(), link, label_node=False))
+    eventually(lambda: link.events)
+    rig.stop_agent()
+    set_card_status(rig, "18", "In reset")
+    set_card_status(rig, "db", "Disabled")
+    rig.attach(announcer.Announcer(rig.start_node(), link, label_node=False))
+    eventually(lambda: "0000:db:00.0" in link.events[-1][2])
+    assert link.told() == [("node", "DeviceUnhealthy")] * 2
+
+
 def test_misaligned_container_is_told_once_and_not_before_its_claim_is_prepared(rig, link):
     nic = ClaimedDevice(request="nic", name="nic", key="0000:19:00.0")
     claim = Claim(uid="c", namespace="ml", name="nic", pods=("second",), devices=(nic,))
