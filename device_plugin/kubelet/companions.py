@@ -1,7 +1,7 @@
 """Files that an Allocate answer relies on. They are written ahead, so that Allocate writes nothing."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import msgspec
@@ -24,17 +24,23 @@ class Companions:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._offers: Sequence[Offer] = ()
+        self._standby: Collection[str] = ()
         self._written: dict[Path, bytes] = {}
 
-    def write(self, offers: Sequence[Offer]) -> None:
-        """Raise OSError if a file cannot be written; the next call tries again."""
-        if offers is self._offers:
+    def write(self, offers: Sequence[Offer], standby: Collection[str]) -> None:
+        """Raise OSError if a file cannot be written; the next call tries again.
+
+        The SR-IOV plugin writes files of the same names and removes them as it stops, so ours wait for that.
+        """
+        if offers is self._offers and standby == self._standby:
             return
-        for path, data in self._files(offers).items():
+        files = self._files([offer for offer in offers if offer.device.family not in standby])
+        self._written = {path: data for path, data in self._written.items() if path in files}
+        for path, data in files.items():
             if self._written.get(path) != data:
                 replace_file(path, data, mode=0o644)
                 self._written[path] = data
-        self._offers = offers
+        self._offers, self._standby = offers, standby
 
     def _files(self, offers: Sequence[Offer]) -> dict[Path, bytes]:
         found = {}

@@ -37,6 +37,7 @@ class KubeletFace:
         self._loop = Loop("kubelet", self._step, PERIOD)
         self._endpoints: dict[str, Endpoint] = {}
         self._listed_ids: dict[str, set[str]] = {}
+        self._families: dict[str, str] = {}  # Of each resource that we have listed, or would.
         self._muted: set[str] = set()
         self._rivals = Rivals(node.paths)
         self._rivals_due = 0.0
@@ -66,7 +67,7 @@ class KubeletFace:
         self._look_for_rivals()
         snapshot = self._node.snapshot()
         try:
-            self._companions.write(snapshot.inventory.offers)
+            self._companions.write(snapshot.inventory.offers, snapshot.standby)
             self._node.set_notice("companions", None)
         except OSError as error:
             self._node.set_notice("companions", f"Cannot write {error.filename}: {error.strerror}.")
@@ -85,18 +86,19 @@ class KubeletFace:
         if now < self._rivals_due:
             return
         self._rivals_due = now + PERIOD / 2
-        inventory = self._node.snapshot().inventory
+        snapshot = self._node.snapshot()
+        self._families |= _families(snapshot)
         streamed = {
             name: self._listed_ids[name]
             for name, each in self._endpoints.items()
             # A stream that is still awaited may open, and bring our list, before the kubelet is asked.
             if each.service.open_streams or each.is_registered(self._kubelet)
         }
-        rivals = self._rivals.look(inventory, streamed, now)
+        rivals = self._rivals.look(snapshot.inventory, streamed, now)
         self._node.set_standby({rival.family: rival.name for rival in rivals})
         muted = {resource for rival in rivals for resource in rival.resources or ()}
         unsure = {rival.family for rival in rivals if rival.resources is None}
-        muted |= {offer.resource for offer in inventory.offers if offer.device.family in unsure}
+        muted |= {resource for resource, family in self._families.items() if family in unsure}
         # The kubelet forgot our client when the rival took the name, so our old stream is no use.
         for resource in (self._muted - muted) & self._endpoints.keys():
             self._endpoints.pop(resource).stop()
@@ -164,3 +166,12 @@ class KubeletFace:
 
             self._watch = FolderWatch(self._folder, self._loop.wake)
         self._watch.renew()
+
+
+def _families(snapshot: Snapshot) -> dict[str, str]:
+    """A resource that is no longer offered is still listed while a pod holds some of it."""
+    family = {device.key: device.family for device in snapshot.inventory.devices}
+    held = {
+        hold.resource: family[hold.key] for hold in snapshot.holds if hold.resource and hold.key in family
+    }
+    return held | {offer.resource: offer.device.family for offer in snapshot.inventory.offers}

@@ -3,6 +3,7 @@ import pytest
 
 from device_plugin.host import sockets
 from device_plugin.kubelet import rivals
+from device_plugin.kubelet.face import KubeletFace
 from device_plugin.model.errors import Refusal
 from device_plugin.simulate.kubelet import Allocation
 from device_plugin.wire.deviceplugin.v1beta1 import api_pb2 as api
@@ -102,6 +103,33 @@ def test_its_own_last_list_is_not_taken_for_that_of_an_unrelated_plugin(rig, tak
         assert rig.node.snapshot().standby == {}
     finally:
         unrelated.stop()
+
+
+def test_held_cards_of_an_ignored_family_are_not_listed_over_its_own_plugin(rig):
+    kubelet = rig.start_agent()
+    kubelet.admit("ours", {GAUDI: 1})
+    rig.stop_agent()
+    rig.configure({"ignoreFamilies": ["gaudi"]})
+    vendor = sockets.Server(rig.paths.device_plugin_dir / "habanalabs.sock", lambda server: None)
+    try:
+        face = rig.attach(KubeletFace(rig.start_node(), rig.scanner.scan_now))
+        eventually(face.is_ready)
+        assert kubelet.plugins.keys() == {NIC}
+    finally:
+        vendor.stop()
+
+
+def test_the_files_for_multus_are_written_after_the_sriov_plugin_has_removed_its_own(rig):
+    info = rig.paths.device_info_dir / f"rdma-nic-{card('19')}-device.json"
+    kubelet = rig.start_agent()
+    vendor = sockets.Server(rig.paths.device_plugin_dir / "sriovdp.sock", lambda server: None)
+    try:
+        eventually(lambda: "nic" in rig.node.snapshot().standby)
+        info.unlink()
+    finally:
+        vendor.stop()
+    kubelet.wait(lambda: kubelet.registrations == 3)
+    assert info.exists()
 
 
 @pytest.mark.parametrize(
