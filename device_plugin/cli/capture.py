@@ -6,8 +6,6 @@ from pathlib import Path
 import click
 
 from device_plugin.cli import hostview, options
-from device_plugin.host.archive import saved_nvidia
-from device_plugin.host.nvidia.driver import read_once
 from device_plugin.model.errors import UserError
 from device_plugin.node.config_file import ConfigFile
 from device_plugin.status.capture import capture
@@ -37,7 +35,7 @@ def command(output: Path, host_root: Path, config_file: Path | None, cdi_dir: Pa
         raise UserError("an archive would garble the terminal. Redirect it, with no -t for `kubectl exec`.")
     config = ConfigFile(config_file).current
     with hostview.opened(host_root) as root:
-        nvidia = saved_nvidia(root) if host_root.is_file() else read_once(root, config, cdi_dir)
+        nvidia = hostview.nvidia_report(host_root, root, config, cdi_dir)
         data = capture(root, config, nvidia)
     if to_pipe:
         click.echo(data, nl=False)

@@ -12,7 +12,7 @@ import msgspec
 from device_plugin.cli import hostview, options
 from device_plugin.cli.render import text
 from device_plugin.config.schema import Config
-from device_plugin.host import kubelet, runtime
+from device_plugin.host import kubelet, processes, runtime
 from device_plugin.host.archive import saved_nvidia
 from device_plugin.host.nvidia.driver import read_once
 from device_plugin.host.scan import read_host
@@ -91,7 +91,7 @@ def _on_the_node(paths: Paths, config: Config, *, captured: bool) -> Evidence:
         cpu_manager=kubelet.cpu_manager_policy(paths),
         runtime=runtime.read_runtime(root),
         nri_socket_exists=os.path.exists(paths.nri_socket),
-        imex_daemon_runs=config.nvidia.imex and runtime.command_line(root, "nvidia-imex") is not None,
+        imex_daemon_runs=config.nvidia.imex and processes.flags_of(root, "nvidia-imex") is not None,
         rivals=agent.standby if isinstance(agent, Report) else _rivals(paths, found, config),
         agent=agent,
     )

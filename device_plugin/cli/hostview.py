@@ -9,6 +9,7 @@ from device_plugin.host.nvidia.driver import read_once
 from device_plugin.host.scan import read_host
 from device_plugin.model.errors import UserError
 from device_plugin.model.inventory import Inventory
+from device_plugin.model.nvidia import NvidiaReport
 from device_plugin.model.paths import Paths
 from device_plugin.node.config_file import ConfigFile
 from device_plugin.node.inventory import inventory
@@ -32,8 +33,17 @@ def opened(host_root: Path, *, must_exist: bool = True) -> Iterator[Path]:
         yield host_root
 
 
+def nvidia_report(host_root: Path, opened_root: Path, config: Config, cdi_dir: Path) -> NvidiaReport:
+    """A capture has no driver to ask, and code from a stranger's archive must never be loaded."""
+    if host_root.is_file():
+        from device_plugin.host.archive import saved_nvidia
+
+        return saved_nvidia(opened_root)
+    return read_once(opened_root, config, cdi_dir)
+
+
 def load(host_root: Path, config_file: Path | None) -> tuple[Config, Inventory]:
     config = ConfigFile(config_file).current
     with opened(host_root) as root:
-        host = read_host(root, config, nvidia=read_once(root, config, Paths().cdi_dir))
-        return config, inventory(host, config)
+        nvidia = nvidia_report(host_root, root, config, Paths().cdi_dir)
+        return config, inventory(read_host(root, config, nvidia=nvidia), config)

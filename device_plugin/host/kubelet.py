@@ -1,13 +1,12 @@
 """Reads how the kubelet is set up, and which pods it still has."""
 
-import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 
-from device_plugin.host import files
+from device_plugin.host import files, processes
 from device_plugin.model.cpus import parse_list
 from device_plugin.model.paths import Paths
 
@@ -48,7 +47,7 @@ def cpu_manager_policy(paths: Paths) -> str | None:
 
 def read_settings(paths: Paths) -> Settings:
     """Layer the config file, its drop-ins and the flags, as the kubelet does."""
-    flags = _kubelet_flags(paths.host_root)
+    flags = processes.flags_of(paths.host_root, "kubelet")
     layers = [_read_config(file) for file in _config_files(paths, flags or {})]
     if flags is None and not any(layers):
         return Settings()
@@ -63,15 +62,6 @@ def read_settings(paths: Paths) -> Settings:
         topology_scope=values.get("topologyManagerScope") or "container",
         reserved_cpus=reserved or None,
     )
-
-
-def _kubelet_flags(root: Path) -> dict[str, str] | None:
-    for pid in files.list_names(root / "proc"):
-        if pid.isdigit() and files.read_text(f"{root}/proc/{pid}/comm") == "kubelet":
-            words = (files.read_text(f"{root}/proc/{pid}/cmdline") or "").split("\0")
-            split = [part for word in words for part in word.split("=", 1)]
-            return {flag: value for flag, value in itertools.pairwise(split) if flag.startswith("--")}
-    return None
 
 
 def _config_files(paths: Paths, flags: dict[str, str]) -> Iterator[Path]:

@@ -1,6 +1,5 @@
 """Reads how the container runtime is set up."""
 
-import itertools
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from device_plugin.host import files
+from device_plugin.host import files, processes
 
 _CONTAINERD = "/etc/containerd/config.toml"
 _CRI_SECTIONS = ("io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")  # Before 2.0, and from it.
@@ -28,24 +27,16 @@ class Runtime(msgspec.Struct, frozen=True, kw_only=True):
     nvidia_trusts_variable: bool = True  # Any container may choose GPUs with NVIDIA_VISIBLE_DEVICES.
 
 
-def command_line(root: Path, program: str) -> list[str] | None:
-    """Return the words of a running program's command line."""
-    for pid in files.list_numbers(root / "proc", ""):
-        if files.read_text(f"{root}/proc/{pid}/comm") == program:
-            return (files.read_text(f"{root}/proc/{pid}/cmdline") or "").split("\0")
-    return None
-
-
 def read_runtime(root: Path) -> Runtime:
     toolkit = next(filter(None, (_read(root, path) for path in _TOOLKIT_CONFIGS)), {})
     trusts = toolkit.get("accept-nvidia-visible-devices-envvar-when-unprivileged") is not False
-    found = _crio(root) if command_line(root, "crio") else _containerd(root)
+    found = _containerd(root) if processes.flags_of(root, "crio") is None else _crio(root)
     return msgspec.structs.replace(found, nvidia_trusts_variable=trusts)
 
 
 def _containerd(root: Path) -> Runtime:
-    words = [part for word in command_line(root, "containerd") or () for part in word.split("=", 1)]
-    path = next((path for flag, path in itertools.pairwise(words) if flag in ("-c", "--config")), _CONTAINERD)
+    flags = processes.flags_of(root, "containerd") or {}
+    path = flags.get("--config") or flags.get("-c") or _CONTAINERD
     if not (main := _read(root, path)):
         return Runtime()
     imports = main.get("imports")
