@@ -1,4 +1,4 @@
-"""Checks a claim against the ledger, and chooses exclusive CPUs."""
+"""Checks a claim against the ledger and its pods' limits, and chooses exclusive CPUs."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,6 +7,7 @@ import msgspec
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Claim, CpuRequest, Hold, Pin
 from device_plugin.node.ledger import Ledger
+from device_plugin.node.snapshot import Snapshot
 from device_plugin.node.view import HoldIndex
 from device_plugin.placement.cpus import choose_cpus
 
@@ -51,6 +52,26 @@ def choose_pin(ledger: Ledger, pod_uid: str, container: str, count: int, running
         cpus = kept | _choose(ledger, free - kept, count - len(kept), near)
     _check_shared_cpus_remain(ledger, cpus)
     return Pin(pod_uid=pod_uid, container=container, cpus=cpus)
+
+
+def variables_left_to_nri(claim: Claim, snapshot: Snapshot) -> frozenset[str]:
+    """Return the variables that a limit sets too, in every container that uses the claim.
+
+    The claim's CDI spec must leave these out. containerd appends a spec's variable after the kubelet's of
+    the same name, and NRI can replace only the first of the two.
+    """
+    pods = [snapshot.pods.get(uid) for uid in claim.pods]
+    users = [
+        (pod.uid, name) for pod in pods if pod for name, used in pod.claims.items() if claim.name in used
+    ]
+    if not users or not all(pods):
+        return frozenset()
+    names: dict[tuple[str, str | None], set[str]] = {user: set() for user in users}
+    if limits := [h for h in snapshot.holds if h.pod_uids and (h.pod_uids[0], h.container) in names]:
+        grants = {offer.device.key: offer.grant for offer in snapshot.inventory.offers}
+        for hold in (hold for hold in limits if hold.key in grants):
+            names[hold.pod_uids[0], hold.container].update(grants[hold.key].env)
+    return frozenset(set.intersection(*names.values()))
 
 
 def _check_devices(ledger: Ledger, claim: Claim) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Pod
@@ -63,7 +63,7 @@ class Hooks:
         self.nics.move_out(id)
 
     def create(
-        self, container: Container, env: Mapping[str, str]
+        self, container: Container, env: Sequence[tuple[str, str]]
     ) -> tuple[Cpuset | None, dict[str, str], Changes]:
         """Return its cpuset, its variables to replace and the changes to others, or raise Refusal."""
         if not self.nics.move_in(container.sandbox):
@@ -79,7 +79,7 @@ class Hooks:
             changes = self._cpusets.take_updates()  # Before it is listed: a reply may not update it.
             container.carried = tuple(other for other, _ in changes)
             self._workloads.containers[container.id] = container
-            return cpuset, merged_variables(container, env, self._node.snapshot()), changes
+            return cpuset, self._variables(container, env), changes
 
     def started(self, seen: Container) -> None:
         with self._lock:
@@ -136,6 +136,18 @@ class Hooks:
     def _updates(self) -> Changes:
         self._pins.catch_up()
         return self._cpusets.take_updates()
+
+    def _variables(self, container: Container, env: Sequence[tuple[str, str]]) -> dict[str, str]:
+        merged = merged_variables(container, dict(env), self._node.snapshot())
+        # Where a name comes twice, the runtime replaces the first, and the container gets the second.
+        for name in merged:
+            if sum(each == name for each, _ in env) > 1:
+                message = (
+                    f"Container {container.name} has all its devices, but the runtime may list only one "
+                    f"claim's in {name}, which its image, its spec or a limit sets too. Use one claim."
+                )
+                self._report(container.sandbox.pod, "VariableNotMerged", message)
+        return merged
 
     def _forget(self, id: str) -> None:
         container = self._workloads.containers.pop(id, None)

@@ -63,7 +63,7 @@ class Plugin:
     def _create(self, payload: bytes) -> bytes:
         request = api.HookRequest.FromString(payload)
         container = _container(request.container, _sandbox(request.pod))
-        env = dict(entry.partition("=")[::2] for entry in _env(request.container))
+        env = [entry.partition("=")[::2] for entry in _env(request.container)]
         cpuset, variables, changes = self._hooks.create(container, env)
         reply = api.CreateContainerResponse(update=_updates(changes))
         if cpuset:

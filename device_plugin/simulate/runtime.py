@@ -5,7 +5,7 @@ import itertools
 import shutil
 import socket
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from google.protobuf.message import Message
 
@@ -134,17 +134,20 @@ class Runtime:
         cpus: float = 0,
         quota: bool = True,
         env: Mapping[str, str] = {},
+        cdi_env: Mapping[str, str] = {},
     ) -> api.Container:
         """Return the container, which later updates change in place, or raise PluginError."""
         container = api.Container(id=next(self._ids), pod_sandbox_id=pod.id, name=name)
         container.linux.resources.CopyFrom(_resources(cpus, quota))
-        _set_env(container, env)
+        container.env[:] = _entries(env) + _entries(cdi_env)
         with self._lock:
             request = api.HookRequest(pod=pod, container=container)
             for payload in self._call(api.CREATE_CONTAINER, "CreateContainer", request):
                 reply = api.CreateContainerResponse.FromString(payload)
                 container.linux.resources.MergeFrom(reply.adjust.linux.resources)
-                _set_env(container, {**env, **{each.key: each.value for each in reply.adjust.env}})
+                adjusted = {each.key: each.value for each in reply.adjust.env}
+                repeated = {name: value for name, value in cdi_env.items() if name in env}  # These still win.
+                container.env[:] = _entries({**env, **cdi_env, **adjusted, **repeated})
                 self._apply(reply.update)
             container.state = api.CONTAINER_CREATED
             self.containers[container.id] = container
@@ -231,9 +234,8 @@ def env_of(container: api.Container) -> dict[str, str]:
     return dict(entry.decode().partition("=")[::2] for entry in container.env)
 
 
-def _set_env(container: api.Container, env: Mapping[str, str]) -> None:
-    entries: Sequence[bytes] = [f"{name}={value}".encode() for name, value in env.items()]
-    container.env[:] = entries
+def _entries(env: Mapping[str, str]) -> list[bytes]:
+    return [f"{name}={value}".encode() for name, value in env.items()]
 
 
 def _resources(cpus: float, quota: bool = True) -> api.LinuxResources:

@@ -41,9 +41,17 @@ def cpu_devices(cluster):
     return [device for device in cluster.slice_devices() if device["attributes"]["type"]["string"] == "cpu"]
 
 
+def wait_for_both_faces(agent):
+    """A prepare or unprepare that comes too early costs the kubelet's whole back-off."""
+    agent.wait_for_log("Connected to NRI")
+    agent.wait_for_log("registered the DRA driver")
+
+
 def start_for_claims(cluster, agent):
     cluster.apply(MANIFESTS / "compatibility-classes.yaml")
     agent.start({"cpu": CLAIMS}, simulate="reference", wait_for={GAUDI: 8})
+    wait_for_both_faces(agent)
+    wait_until(lambda: cpu_devices(cluster), "CPUs to be offered")
 
 
 def the_odd_cpu(pod):
@@ -84,7 +92,6 @@ def test_a_guaranteed_pod_has_a_cpu_beside_its_card_alone(cluster, agent):
 def test_a_claim_has_a_cpu_beside_its_nic_over_a_restart_whatever_others_set(cluster, agent):
     earlier = cluster.create_pod("earlier")
     start_for_claims(cluster, agent)
-    wait_until(lambda: cpu_devices(cluster), "CPUs to be offered")
     on_node_1 = nic(f'{RDMA} && device.attributes["dra.net"].numaNode == 1')
     create_claim(cluster, "pair", on_node_1, CPU, constraints=[{"matchAttribute": "dra.net/numaNode"}])
     earlier.wait_running()
@@ -110,7 +117,6 @@ def test_a_claim_has_a_cpu_beside_its_nic_over_a_restart_whatever_others_set(clu
 @pytest.mark.dra
 def test_a_broken_distinct_attribute_is_refused_and_several_grants_give_one_list(cluster, agent):
     start_for_claims(cluster, agent)
-    wait_until(lambda: cpu_devices(cluster), "CPUs to be offered")
     cpu_on_node_1 = {"selectors": [{"cel": {"expression": 'device.attributes["dra.net"].numaNode == 1'}}]}
     requests = (
         nic('device.attributes["dra.net"].numaNode == 1'),
@@ -144,7 +150,6 @@ def test_cpus_that_cannot_be_pinned_are_refused_and_cards_are_served(
     cluster, agent, nri, cpu_manager, setting
 ):
     start_for_claims(cluster, agent)
-    wait_until(lambda: cpu_devices(cluster), "CPUs to be offered")
     cluster.kubelet.kill()  # So that the claim is allocated before the change, and prepared after it.
     refused = cluster.create_pod("refused", claims=[create_claim(cluster, "early", CPU)])
     wait_until(lambda: refused.get()["spec"].get("nodeName"), "the pod to be bound")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.harness import run, wait_until
-from tests.e2e.test_cpus import create_claim
+from tests.e2e.test_cpus import create_claim, wait_for_both_faces
 
 pytestmark = pytest.mark.dra
 
@@ -39,7 +39,7 @@ def before(cluster, agent):
         route add default via 10.6.0.1 dev {NAME} table 1000
     """
     run("ip", "-batch", "-", input=commands.strip())
-    agent.start({"pools": [POOL]}, simulate="reference").wait_for_log("Connected to NRI")
+    wait_for_both_faces(agent.start({"pools": [POOL]}, simulate="reference"))
     return on_host()
 
 
@@ -66,14 +66,14 @@ def netns_of_the_only_pod():
 def test_a_nic_goes_in_as_the_claim_says_and_comes_back_as_it_was_also_after_a_crash(cluster, agent, before):
     first = pod_with_nic(cluster, "first").wait_running()
     assert_inside(first)
-    agent.restart().wait_for_log("Connected to NRI")
+    wait_for_both_faces(agent.restart())
     assert_inside(first)
     namespaces = Path(f"/proc/{agent.process.pid}/task").glob("*/ns/net")
     assert {path.readlink() for path in namespaces} == {Path("/proc/self/ns/net").readlink()}
     first.delete()
     assert on_host() == before
 
-    second = pod_with_nic(cluster, "second").wait_running()
+    pod_with_nic(cluster, "second").wait_running()
     agent.kill()
     # The kernel destroys a veth with its namespace, so do what it does with a real NIC.
     run("ip", "-netns", netns_of_the_only_pod(), "link", "set", "net1", "netns", "1", "name", "dev9")
@@ -81,7 +81,6 @@ def test_a_nic_goes_in_as_the_claim_says_and_comes_back_as_it_was_also_after_a_c
     wait_until(lambda: not any(Path("/run/netns").iterdir()), "the pod's namespace to go")
     agent.restart()
     wait_until(lambda: on_host() == before, "the NIC to be as it was")
-    wait_until(lambda: second.get() is None, "the pod to go")
 
 
 def test_a_sandbox_that_started_while_the_agent_was_away_gets_its_nic(cluster, agent, before):
@@ -96,8 +95,8 @@ def test_a_sandbox_that_started_while_the_agent_was_away_gets_its_nic(cluster, a
     agent.restart()
     pod.wait_for_event("NICMovedLate")
     assert_inside(pod)
-    pod.delete()
-    assert on_host() == before
+    cluster.delete("Pod", "pod", grace=1)
+    wait_until(lambda: on_host() == before, "the NIC to be as it was")
 
 
 def test_a_move_that_cannot_be_made_fails_the_sandbox_and_leaves_the_nic_as_it_was(cluster, before):

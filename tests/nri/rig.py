@@ -39,8 +39,11 @@ class NriRig(Rig):
         self.runtime.stop()
         self.start_node()
         self.runtime.start()
-        self.attach(NriFace(self.node, lambda pod, *event: self.events.append((pod.uid, *event))))
+        self.attach_face()
         eventually(lambda: self.runtime.connections)
+
+    def attach_face(self):
+        self.attach(NriFace(self.node, lambda pod, *event: self.events.append((pod.uid, *event))))
 
     @property
     def cpus(self):

@@ -5,6 +5,7 @@ import pytest
 from device_plugin.kubelet.face import KubeletFace
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Pod
+from device_plugin.node.claims import variables_left_to_nri
 from device_plugin.simulate.runtime import PluginError, cpus_of, env_of
 from tests.nri.rig import CLAIMS, marks
 from tests.rig import GAUDI, card, eventually
@@ -161,5 +162,17 @@ def test_a_claim_and_a_limit_give_one_list(nri):
     kubelet = rig.start_kubelet()
     kubelet.wait(lambda: len(kubelet.healthy(GAUDI)) == 7)
     kubelet.admit("a", {GAUDI: 4})
-    env = env_of(rig.run_plain("a", env=marks(claim) | {"HABANA_VISIBLE_DEVICES": "7"}))
+    env = env_of(rig.run_plain("a", env={"HABANA_VISIBLE_DEVICES": "0,2,4,5"}, cdi_env=marks(claim)))
     assert env["HABANA_VISIBLE_DEVICES"] == "0,2,4,5,7"
+
+    for users, left_out in ((["main"], True), (["main", "without-a-limit"], False), ([], False)):
+        rig.node.set_pods([Pod(uid="a", namespace="default", name="a", claims=dict.fromkeys(users, ("c",)))])
+        assert ("HABANA_VISIBLE_DEVICES" in variables_left_to_nri(claim, rig.node.snapshot())) is left_out
+
+
+def test_a_variable_that_the_runtime_does_not_let_us_merge_is_reported(nri):
+    rig = nri()
+    claims = rig.prepare("c", "a", card("5d")), rig.prepare("d", "a", card("18"))
+    from_claims = marks(*claims) | {"HABANA_VISIBLE_DEVICES": "0"}
+    rig.run_plain("a", env={"HABANA_VISIBLE_DEVICES": "all"}, cdi_env=from_claims)
+    assert [event[:2] for event in rig.events] == [("a", "VariableNotMerged")]
