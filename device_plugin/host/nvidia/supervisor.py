@@ -179,7 +179,8 @@ class Supervisor(threading.Thread):
         )
         report = NvidiaReport(
             notices=tuple(filter(None, lines)),
-            labels=labels,
+            # The controller offers channels to every node that has the labels.
+            labels={} if wish.config.imex and self._imex_major is None else labels,
             imex_major=self._imex_major,
             driver_root=question.driver_root,
             cards=dict(findings.cards),
