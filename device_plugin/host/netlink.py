@@ -38,7 +38,7 @@ class HostLink(msgspec.Struct, frozen=True, kw_only=True):
     mac: str | None
     mtu: int
     up: bool
-    addresses: tuple[str, ...]
+    addresses: dict[str, str | None]  # Each with its broadcast address.
     routes: tuple[dict[str, str | int], ...]  # The arguments that add each again.
     rdma_device: str | None
 
@@ -56,7 +56,7 @@ def describe(key: str, interface_name: str, rdma_device: str | None) -> NicMove:
         key=key,
         host_name=link.name,
         host_mtu=link.mtu,
-        host_addresses=link.addresses,
+        host_addresses=tuple(link.addresses),
         host_up=link.up,
         mac=link.mac,
         rdma_device=rdma_device,
@@ -84,7 +84,9 @@ def move_in(root: Path, was: HostLink, move: NicMove, netns: Path) -> None:
 
     def configure() -> None:
         with _netlink() as ip:
-            _configure(ip, _named(ip, name)["index"], move.mtu or was.mtu, move.addresses, up=True)
+            _configure(
+                ip, _named(ip, name)["index"], move.mtu or was.mtu, dict.fromkeys(move.addresses), up=True
+            )
 
     run_in(netns, configure)
 
@@ -123,12 +125,12 @@ def _error_type() -> Any:
 
 
 @contextlib.contextmanager
-def _netlink() -> Iterator[Any]:
+def _netlink(strict_check: bool = False) -> Iterator[Any]:
     """In the calling thread's namespace. Given another, pyroute2 would fork, which grpcio cannot bear."""
     from pyroute2 import IPRoute
 
     try:
-        with IPRoute(groups=0) as ip:
+        with IPRoute(groups=0, strict_check=strict_check) as ip:
             yield ip
     except _error_type() as error:
         raise OSError(error.code, os.strerror(error.code)) from error
@@ -191,15 +193,16 @@ def _read(ip: Any, link: Any, key: str, rdma_device: str | None) -> HostLink:
     index, name = link["index"], link.get("ifname")
     if link.get("master"):
         raise OSError(f"{name} is a port of a bond or a bridge, which a move would break")
-    routes = [route for family in _FAMILIES for route in ip.route("dump", family=family, oif=index)]
+    with _netlink(strict_check=True) as strict:  # The kernel then filters, which a large table needs.
+        routes = [route for family in _FAMILIES for route in strict.route("dump", family=family, oif=index)]
     if any(route["dst_len"] == 0 and route.get("table") == _MAIN_TABLE for route in routes):
         raise OSError(UPLINK)
-    addresses = [
-        f"{each.get('local') or each.get('address')}/{each['prefixlen']}"
+    addresses = {
+        f"{each.get('local') or each.get('address')}/{each['prefixlen']}": each.get("broadcast")
         for each in ip.get_addr(index=index)
         if each["flags"] & _IFA_F_PERMANENT
         and (each["family"], each["scope"]) != (socket.AF_INET6, _SCOPE_LINK)
-    ]
+    }
     direct_first = sorted(routes, key=lambda route: bool(route.get("gateway")))
     return HostLink(
         key=key,
@@ -208,7 +211,7 @@ def _read(ip: Any, link: Any, key: str, rdma_device: str | None) -> HostLink:
         mac=link.get("address"),
         mtu=link.get("mtu"),
         up=bool(link["flags"] & _IFF_UP),
-        addresses=tuple(addresses),
+        addresses=addresses,
         routes=tuple(_route_arguments(route) for route in direct_first if route["proto"] in _CONFIGURED),
         rdma_device=rdma_device,
     )
@@ -219,16 +222,14 @@ def _route_arguments(route: Any) -> dict[str, str | int]:
     return {name: value for name in names if (value := route.get(name)) is not None}
 
 
-def _configure(ip: Any, index: int, mtu: int, addresses: tuple[str, ...], up: bool) -> None:
+def _configure(ip: Any, index: int, mtu: int, addresses: dict[str, str | None], up: bool) -> None:
     step = f"the MTU {mtu}"
     try:
         ip.link("set", index=index, mtu=mtu)
-        for address in addresses:
+        for address, broadcast in addresses.items():
             step = f"the address {address}"
-            host, _, length = address.partition("/")
-            ip.addr(
-                "replace", index=index, address=host, prefixlen=int(length or (128 if ":" in host else 32))
-            )
+            host, length = address.split("/")
+            ip.addr("replace", index=index, address=host, prefixlen=int(length), broadcast=broadcast)
         step = "to set the link up or down"
         ip.link("set", index=index, state="up" if up else "down")
     except _error_type() as error:

@@ -3,6 +3,7 @@
 Even CPUs are on NUMA node 0 and odd ones on node 1. Two CPUs are enough.
 """
 
+import json
 import os
 
 import pytest
@@ -54,6 +55,15 @@ def start_for_claims(cluster, agent):
     wait_until(lambda: cpu_devices(cluster), "CPUs to be offered")
 
 
+def resize(cluster, pod, cpu):
+    main = {"name": "main", "resources": {"requests": {"cpu": cpu}, "limits": {"cpu": cpu}}}
+    patch = json.dumps({"spec": {"containers": [main]}})
+    cluster.kubectl("patch", "pod", pod.name, "--subresource=resize", f"--patch={patch}")
+    wait_until(
+        lambda: pod.status["containerStatuses"][0]["resources"]["limits"]["cpu"] == cpu, f"a limit of {cpu}"
+    )
+
+
 def the_odd_cpu(pod):
     (cpu,) = pod.cpus()
     assert cpu % 2 == 1
@@ -71,6 +81,11 @@ def test_a_guaranteed_pod_has_a_cpu_beside_its_card_alone(cluster, agent):
     cpu = the_odd_cpu(holder)
     assert holder.logs("init").split()[1].isdecimal()
     assert earlier.cpus() == EVERY_CPU - {cpu}
+    if cluster.serves_dra:  # As new as that, it resizes pods in place too.
+        resize(cluster, holder, "500m")
+        wait_until(lambda: holder.cpus() == earlier.cpus() == EVERY_CPU, "a fraction to be unpinned")
+        resize(cluster, holder, "1")
+        wait_until(lambda: holder.cpus() == {cpu} == EVERY_CPU - earlier.cpus(), "it to be pinned again")
 
     agent.kill()
     holder.delete()

@@ -22,7 +22,11 @@ def ip(*arguments):
 def on_host():
     """Return what must be the same afterwards, or None while the host has no such interface."""
     for link in ip("address", "show", NAME):
-        addresses = {(a["local"], a["prefixlen"]) for a in link["addr_info"] if a["scope"] == "global"}
+        addresses = {
+            (a["local"], a["prefixlen"], a.get("broadcast"))
+            for a in link["addr_info"]
+            if a["scope"] == "global"
+        }
         routes = ip("route", "show", "table", "all", "dev", NAME, "root", "10.0.0.0/8")
         return link["address"], link["mtu"], "UP" in link["flags"], addresses, routes
     return None
@@ -33,7 +37,7 @@ def before(cluster, agent):
     commands = f"""
         link add {NAME} mtu 1400 up type veth peer name switch mtu 9000
         link set switch up
-        address add 10.6.0.2/24 dev {NAME}
+        address add 10.6.0.2/24 broadcast + dev {NAME}
         address add fd00:6::2/64 dev {NAME}
         route add 10.8.0.0/16 via 10.6.0.1 dev {NAME} metric 7
         route add default via 10.6.0.1 dev {NAME} table 1000

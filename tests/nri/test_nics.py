@@ -26,7 +26,7 @@ class Kernel:
         self.ready.set()
 
     def read_host_link(self, root, move):
-        rest = {"kind": None, "mac": None, "rdma_device": None, "addresses": (), "routes": ()}
+        rest = {"kind": None, "mac": None, "rdma_device": None, "addresses": {}, "routes": ()}
         return netlink.HostLink(key=move.key, name=move.host_name, mtu=1500, up=True, **rest)
 
     def move_in(self, root, was, move, netns):
