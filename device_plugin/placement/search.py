@@ -5,7 +5,7 @@ only the best score for each count. Where they cross, as an island may cross NUM
 best score for each combination of counts, until both of the crossing scopes are complete.
 """
 
-from itertools import accumulate, compress, islice, pairwise, product
+from itertools import accumulate, chain, compress, islice, pairwise, product
 from operator import add, lt, sub
 
 from device_plugin.placement.score import Ask, Scope, bits
@@ -98,17 +98,23 @@ class Knot:
 
     def best(self, ask: Ask, need: int) -> int:
         left, right = (part.tallies(ask, need) for part in self.parts)
-        scores = [
-            a + b
-            for n in range(max(0, need + 1 - len(right)), min(need + 1, len(left)))
-            for a in left[n].values()
-            for b in right[need - n].values()
-        ]
-        return max(self._with_scopes(scores, ask))
+        return max(_with_counts(self._with_meshes(_sums(left, right, need), ask), self.scopes, ask))
 
     def gains(self, ask: Ask, limit: int) -> list[int]:
-        totals = [max(scores.values()) for scores in self.tallies(ask, limit)]
-        return list(map(sub, totals[1:], totals))
+        """Nothing above tells this knot's devices apart, so only the best set of each size is kept."""
+        if self.reads:
+            totals = [max(scores.values()) for scores in self.tallies(ask, limit)]
+            return list(map(sub, totals[1:], totals))
+        left, right = (part.tallies(ask, limit) for part in self.parts)
+        by_count = [_sums(left, right, count) for count in range(min(limit + 1, len(left) + len(right) - 1))]
+        inner = [scope for scope in self.scopes if scope.mask != self.mask]
+        scores = iter(_with_counts(self._with_meshes(list(chain(*by_count)), ask), inner, ask))
+        totals = [max(islice(scores, len(sums))) for sums in by_count]
+        gains = list(map(sub, totals[1:], totals))
+        for scope in self.scopes:
+            if scope.mask == self.mask:
+                scope.add_gains(gains, ask)
+        return gains
 
     def tallies(self, ask: Ask, limit: int) -> Tallies:
         if self.reads:
@@ -125,7 +131,7 @@ class Knot:
             for b, other in others.items()
         ]
         tallies = [{} for _ in range(min(limit + 1, len(left) + len(right) - 1))]
-        totals = self._with_scopes([score for _, _, score in places], ask)
+        totals = _with_counts(self._with_meshes([score for _, _, score in places], ask), self.scopes, ask)
         for (count, tally, _), score in zip(places, totals, strict=True):
             if tallies[count].setdefault(tally, score) < score:
                 tallies[count][tally] = score
@@ -135,18 +141,34 @@ class Knot:
             self._memo[ask.key & self.reads] = tallies
         return tallies
 
-    def _with_scopes(self, scores: list[int], ask: Ask) -> list[int]:
+    def _with_meshes(self, scores: list[int], ask: Ask) -> list[int]:
         for scope in self.scopes:
-            mask = scope.mask  # A score's low bits are its set.
             if mesh := scope.mesh:
-                must = ask.must & mask
+                mask, must = scope.mask, ask.must & scope.mask  # A score's low bits are its set.
                 scores = [score + mesh[score & mask | must] for score in scores]
-            gains = [0] * (ask.free & mask).bit_count()
-            scope.add_gains(gains, ask)
-            if any(gains):
-                totals = [0, *accumulate(gains)]
-                scores = [score + totals[(score & mask).bit_count()] for score in scores]
         return scores
+
+
+def _sums(left: Tallies, right: Tallies, count: int) -> list[int]:
+    """Return the score of each way to take `count` devices from two subtrees."""
+    return [
+        a + b
+        for n in range(max(0, count + 1 - len(right)), min(count + 1, len(left)))
+        for a in left[n].values()
+        for b in right[count - n].values()
+    ]
+
+
+def _with_counts(scores: list[int], scopes: list[Scope], ask: Ask) -> list[int]:
+    """Add what each set scores for the number of devices that it takes from each scope."""
+    for scope in scopes:
+        mask = scope.mask
+        gains = [0] * (ask.free & mask).bit_count()
+        scope.add_gains(gains, ask)
+        if any(gains):
+            totals = [0, *accumulate(gains)]
+            scores = [score + totals[(score & mask).bit_count()] for score in scores]
+    return scores
 
 
 def _reduce(falling: list[int], uneven: list[list[int]], limit: int, down_to: int) -> list[list[int]]:
