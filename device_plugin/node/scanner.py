@@ -18,7 +18,8 @@ from device_plugin.node.snapshot import Snapshot
 from device_plugin.node.state import State
 from device_plugin.node.survey import Survey
 
-PERIOD = 1.0  # A fault must reach the kubelet within 2 s.
+PERIOD = 0.9  # A fault must reach the kubelet within 2 s, and a dead link first gets a second's grace.
+GRACE_PERIOD = 0.25  # While a fault may still be routine, so that its verdict comes as the grace ends.
 RESCAN_SECONDS = 10  # For the changes that the fingerprint misses.
 NVML_SECONDS = 10  # The first list waits for NVML, which takes seconds on eight cold GPUs.
 SCAN_WAIT = 20  # Inside the kubelet's 30 s for PreStartContainer.
@@ -84,6 +85,7 @@ class Scanner:
         held = {hold.key for hold in self._node.snapshot().holds}
         faults = self._checkup.run(self._host, self._inventory, held, time.monotonic())
         self._node.set_host(self._config, self._inventory, faults)
+        self._loop.period = GRACE_PERIOD if self._checkup.suspects - faults.keys() else PERIOD
         del self._waiting[: len(waiting)]
         for done in waiting:
             done.set()
