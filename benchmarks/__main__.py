@@ -12,15 +12,26 @@ import click
 
 import device_plugin
 
-SECTIONS = ("choice", "grants", "growth", "peer", "quality", "health", "footprint", "commands", "dra", "nri")
+SECTIONS = (
+    "choice",
+    "grants",
+    "growth",
+    "peer",
+    "quality",
+    "health",
+    "footprint",
+    "endurance",
+    "commands",
+    "dra",
+    "nri",
+)
 
 
 @click.command()
-@click.argument("sections", nargs=-1, type=click.Choice(SECTIONS), metavar="[SECTION]...")
+@click.argument("sections", nargs=-1, type=click.Choice(SECTIONS))
 @click.option("--peer", metavar="COMMAND", help="Start NVIDIA's device plugin, to compare with it.")
 def main(sections, peer):
-    """Measure the agent. The sections are: choice, grants, growth, peer, quality, health, footprint,
-    commands, dra and nri."""
+    """Measure the agent: the sections that are named, or all of them."""
     if "peer" in sections and not peer:
         raise click.UsageError("the section `peer` has nothing to run. Pass --peer COMMAND.")
     compileall.compile_dir(Path(device_plugin.__file__).parent, quiet=1)  # As an installed package is.

@@ -1,5 +1,6 @@
 """From a change on the host to the kubelet's new list."""
 
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,31 +8,38 @@ from benchmarks import shapes
 from benchmarks.shapes import NVIDIA
 from benchmarks.stage import agent
 from benchmarks.table import Table, alone
+from device_plugin.node import scanner
 from device_plugin.simulate.hosts import REFERENCE_CARDS
 from tests.rig import GAUDI, NIC
 
-# Seconds between two faults. Eight of them fall evenly over the agent's polling period of 1 s.
-STAGGER = 0.125
+# Seconds between two faults. Eight of them fall evenly over the agent's polling period.
+STAGGER = scanner.PERIOD / 8
 PATIENCE = 60
 
 
 def run():
-    rows = []
-    for name, shape, resource, fault in (
+    """The agents mostly sleep, so all the cases run at once."""
+    faults = (
         ("Gaudi status", shapes.gaudi(), GAUDI, _status),
         ("NIC link", shapes.gaudi(), NIC, _link),
         ("Card off the bus", shapes.gaudi(), GAUDI, _off_the_bus),
         ("Fatal Xid", shapes.switch_fabric(8), NVIDIA, _xid),
-    ):
-        with agent(shape, [resource]) as stage:
-            detect, recover = (_slowest(stage, resource, fault, well) for well in (False, True))
-        rows += [
-            alone(f"{name}: detected", detect, "s", at_most=2),
-            alone(f"{name}: back", recover, "s", at_most=30),
-        ]
-    with agent(shapes.gaudi(), [GAUDI]) as stage:
-        rows.append(alone("Config edit: applied", _reload(stage), "s", at_most=5))
-    yield Table("Health and reload: the slowest of 8 devices", rows)
+    )
+    with contextlib.ExitStack() as running, ThreadPoolExecutor(len(faults)) as cases:
+        stages = [running.enter_context(agent(shape, [resource])) for _, shape, resource, _ in faults]
+        edited = running.enter_context(agent(shapes.gaudi(), [GAUDI]))
+        results = cases.map(_fault_and_recovery, stages, faults)
+        reload = alone("Config edit: applied", _reload(edited), "s", at_most=5)
+        rows = [row for pair in results for row in pair]
+    yield Table("Health, the slowest of 8 devices, and reload", [*rows, reload])
+
+
+def _fault_and_recovery(stage, fault):
+    name, _, resource, change = fault
+    return (
+        alone(f"{name}: detected", _slowest(stage, resource, change, well=False), "s", at_most=2),
+        alone(f"{name}: back", _slowest(stage, resource, change, well=True), "s", at_most=30),
+    )
 
 
 def _slowest(stage, resource, change, well):

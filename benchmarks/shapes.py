@@ -87,6 +87,11 @@ def cpx(cards):
     return Shape("AMD CPX", AMD, 8 * cards, lambda sysfs: _amd(sysfs, cards, per_hive=8, partitions=8))
 
 
+def replicas(count):
+    """Return the config that gives eight NVIDIA GPUs this many replicas in all."""
+    return {"sharing": {"timeSlicing": {"resources": [{"name": NVIDIA, "replicas": count // 8}]}}}
+
+
 def _nvidia(sysfs, cards, **layout):
     for number, address, place in _slots(sysfs, cards, **layout):
         sysfs.nvidia(address, minor=(number + 2) % cards, **place)
