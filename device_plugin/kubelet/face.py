@@ -146,7 +146,8 @@ class KubeletFace:
         if not due:
             return None
         waiting = f"Waiting for the kubelet to listen on {path}."
-        if not sockets.is_listening(path):
+        # A starting kubelet removes our sockets and then listens. It would dial a missing one for 10 s.
+        if not sockets.is_listening(path) or not all(endpoint.server.in_place for endpoint in due):
             return waiting
         problem = None
         with contextlib.closing(sockets.channel(path)) as channel:

@@ -9,6 +9,7 @@ import threading
 
 import pytest
 
+from device_plugin.host import sockets
 from device_plugin.kubelet.face import KubeletFace
 from tests.rig import GAUDI, NIC, Rig, card, eventually
 
@@ -137,3 +138,21 @@ def test_a_list_that_the_kubelet_could_not_receive_is_refused():
     with Rig("large", {"pools": [pool]}) as rig:
         assert rig.spawn().wait(30) == 1
         assert "65536 IDs, past the limit of 32768" in rig.log()
+
+
+def test_no_socket_is_registered_that_a_starting_kubelet_has_just_removed(rig, monkeypatch):
+    is_listening, register, sweeps, existed = sockets.is_listening, rig.kubelet.Register, [], []
+
+    def sweep_once(path):
+        if path.name == "kubelet.sock" and not sweeps:
+            sweeps.extend(each.unlink() for each in path.parent.glob("numa-*.sock"))
+        return is_listening(path)
+
+    def look_and_register(request, context):
+        existed.append((rig.paths.device_plugin_dir / request.endpoint).exists())
+        return register(request, context)
+
+    monkeypatch.setattr(sockets, "is_listening", sweep_once)
+    rig.kubelet.Register = look_and_register
+    rig.start_agent()
+    assert (len(sweeps), existed) == (2, [True, True])
