@@ -58,6 +58,8 @@ def run(options: Options, stop: threading.Event) -> None:
         paths = _simulated(options.paths, options.simulate) if options.simulate else options.paths
         saved = for_this_boot(file.load() or _recovered(paths), paths)
         node = Node(paths, config.current, file, saved)
+        if _has_api_server(options):
+            node.expect_pods()
         for part in _parts(options, node, Scanner(node, config, saved, simulated=bool(options.simulate))):
             part.start()
             running.callback(part.stop)
@@ -99,8 +101,12 @@ def _parts(options: Options, node: Node, scanner: Scanner) -> Iterator[Part]:
     yield Announcer(node, link, label_node=options.label_node)
 
 
+def _has_api_server(options: Options) -> bool:
+    return bool(options.kubeconfig or (options.in_cluster and "KUBERNETES_SERVICE_HOST" in os.environ))
+
+
 def _connect(options: Options, node: Node) -> "Client | None":
-    if options.kubeconfig or (options.in_cluster and "KUBERNETES_SERVICE_HOST" in os.environ):
+    if _has_api_server(options):
         from device_plugin.cluster.client import connect
 
         return connect(options.kubeconfig)

@@ -58,6 +58,12 @@ def stamp(path: Path | str) -> Stamp:
     return status.st_ino, status.st_mtime_ns, status.st_size
 
 
+def writer_start(path: Path, written: Stamp) -> int | None:
+    """Return when the running kubelet started, if it is the one that wrote this version of the checkpoint."""
+    socket = stamp(path.with_name("kubelet.sock"))
+    return socket[1] if socket and written and socket[1] <= written[1] else None
+
+
 def read(path: Path) -> Checkpoint | None:
     """Return None where the kubelet has written no checkpoint."""
     try:

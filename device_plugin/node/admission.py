@@ -76,6 +76,12 @@ def doubly_given(ledger: Ledger, resource: str, ids: Collection[str]) -> list[Ho
     return [hold for id in ids for hold in held.get(id, ()) if ledger.is_running(hold)]
 
 
+def devices_of(ledger: Ledger, resource: str, ids: Collection[str]) -> list[tuple[str, str | None]]:
+    """Return the key and the replica of each device behind IDs that the kubelet holds."""
+    held = ledger.view.kubelet_ids.get(resource, {})
+    return [(hold.key, hold.shared_as) for id in ids for hold in held.get(id, ())]
+
+
 def check_start(ledger: Ledger, resource: str, ids: Collection[str]) -> None:
     """Refuse a container whose saved answer would now give it a device that is not its own."""
     catalogue, view = ledger.catalogue, ledger.view

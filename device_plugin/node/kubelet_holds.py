@@ -27,8 +27,9 @@ class _Pending(msgspec.Struct):
 class KubeletHolds:
     """Not thread-safe: the node's lock guards it."""
 
-    def __init__(self, saved: Iterable[Record]) -> None:
+    def __init__(self, saved: Iterable[Record], kubelet_start: int | None) -> None:
         self.records = list(saved)
+        self.kubelet_start = kubelet_start  # Of the kubelet that wrote them.
         self.stamp: Stamp = (0, 0, 0)  # Like no file's, and not like a missing file's either.
         self.damage: str | None = None  # Why the checkpoint cannot be read.
         self.ended: frozenset[str] = frozenset()  # Pods whose records no longer hold.
@@ -38,22 +39,36 @@ class KubeletHolds:
         self._admitting: dict[str, list[str]] = {}
         self._admitting_since: tuple[Stamp, float] = (None, 0)
 
-    def load(self, checkpoint: Checkpoint | None, stamp: Stamp, catalogue: Catalogue, written: float) -> None:
-        """Take a new version of the checkpoint. None: it is missing or damaged."""
+    def load(
+        self,
+        checkpoint: Checkpoint | None,
+        stamp: Stamp,
+        catalogue: Catalogue,
+        written: float,
+        kubelet_start: int | None = None,
+        folders: Collection[str] = (),
+    ) -> list[Record]:
+        """Take a new version of the checkpoint, or None if it is missing or damaged. Return what it freed."""
         self.stamp = stamp
         earlier = self.records
         self.records = records.resolve(checkpoint.entries, catalogue, earlier) if checkpoint else []
         recorded = {record.identity for record in self.records}
-        self.records += [
-            msgspec.structs.replace(record, forgotten=True)
-            for record in earlier
-            if (checkpoint is None or record.forgotten)
-            and record.identity not in recorded
-            and record.entry.pod_uid not in self.ended
-        ]
+        # A kubelet also discards a checkpoint whose checksum is wrong, which only Go can work out.
+        is_new = None not in (kubelet_start, self.kubelet_start) and kubelet_start != self.kubelet_start
+        discarded = is_new and recorded.isdisjoint(record.identity for record in earlier)
+        self.kubelet_start = kubelet_start or self.kubelet_start
+        freed = []
+        for record in earlier:
+            if record.identity in recorded or record.entry.pod_uid in self.ended:
+                continue
+            if checkpoint is None or record.forgotten or (discarded and record.entry.pod_uid in folders):
+                self.records.append(msgspec.structs.replace(record, forgotten=True))
+            else:
+                freed.append(record)
         due = self._folder_due
         self._folder_due = {uid: due.get(uid, written + FOLDER_SECONDS) for uid in self._pod_uids()}
         self._note_aliases()
+        return freed
 
     def resolve_again(self, catalogue: Catalogue) -> None:
         entries = [record.entry for record in self.records if not record.forgotten]

@@ -12,6 +12,7 @@ from device_plugin.model.inventory import Inventory
 from device_plugin.node import cpus
 from device_plugin.node.catalogue import Catalogue
 from device_plugin.node.kubelet_holds import KubeletHolds
+from device_plugin.node.leavers import Leavers
 from device_plugin.node.snapshot import NodeObject, Snapshot
 from device_plugin.node.state import State
 from device_plugin.node.view import View
@@ -23,7 +24,8 @@ class Ledger:
         self.catalogue = Catalogue(Inventory())
         self.faults: dict[str, str] = {}
         self.standby: dict[str, str] = {}
-        self.kubelet = KubeletHolds(saved.records)
+        self.kubelet = KubeletHolds(saved.records, saved.kubelet_start)
+        self.leavers = Leavers(saved.leavers)
         self.kubelet_settings = Settings()
         self.static_cpu_manager = False
         self.nri_connected = False
@@ -31,6 +33,7 @@ class Ledger:
         self.expected_claims: dict[str, Claim] = {}  # Allocated to this node's pods, prepared or not.
         self.pins = {(pin.pod_uid, pin.container): pin for pin in saved.pins}
         self.pods: dict[str, Pod] = {}
+        self.watches_pods = False  # Without that, a finished pod looks like one that is still stopping.
         self.pod_folders: frozenset[str] = frozenset()
         self.node_object = NodeObject(addresses=saved.node_addresses)
         self.notices: dict[str, str] = {}

@@ -1,6 +1,8 @@
 """The one door to the ledger. Any thread may call any method; no I/O happens under the ledger's lock."""
 
 import contextlib
+import itertools
+import logging
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +22,9 @@ from device_plugin.node.snapshot import NodeObject, Snapshot
 from device_plugin.node.state import State, StateFile
 
 REWRITE_WAIT = 2.0  # Every admission on the node waits while we wait for the kubelet's checkpoint.
+LEAVER_WAIT = 8.0  # With a scan, still inside the kubelet's 30 s. After a refusal it tries again.
+
+log = logging.getLogger(__name__)
 
 
 class Node:
@@ -84,8 +89,12 @@ class Node:
     def set_node_object(self, node_object: NodeObject) -> None:
         self._assign(node_object=node_object)
 
+    def expect_pods(self) -> None:
+        """There is an API server, though it may not have answered yet."""
+        self._assign(watches_pods=True)
+
     def set_pods(self, pods: Iterable[Pod]) -> None:
-        self._assign(pods={pod.uid: pod for pod in pods})
+        self._assign(pods={pod.uid: pod for pod in pods}, watches_pods=True)
         self._find_ended()
 
     def set_expected_claims(self, expected: Iterable[Claim]) -> None:
@@ -118,7 +127,11 @@ class Node:
     ) -> list[str]:
         self._read_checkpoint()
         with self._lock:
-            return admission.prefer(self._ledger, resource, available, must_include, size, self._clock())
+            ids = admission.prefer(self._ledger, resource, available, must_include, size, self._clock())
+            held = admission.doubly_given(self._ledger, resource, available) if self._ledger.pods else []
+        if avoided := [hold.id for hold in held if hold.id not in ids]:
+            log.info("Passed over %s %s, which a running pod holds.", resource, avoided[0])
+        return ids
 
     def allocate(self, resource: str, requests: Sequence[Sequence[str]]) -> list[Grant]:
         """Book the devices in memory, until the kubelet's checkpoint takes over. May be repeated."""
@@ -136,12 +149,15 @@ class Node:
         self.refresh()
         with self._lock:
             admission.check_start(self._ledger, resource, ids)
+            wanted = admission.devices_of(self._ledger, resource, ids)
+        self._wait_for_leavers(wanted)
 
     # Claims and CPUs. Each change is on disk before its call returns, or it did not happen.
 
     def prepare(self, claim: Claim, cpu_requests: Sequence[CpuRequest] = ()) -> Claim:
         """Return the claim with its CPUs, or raise Refusal. May be repeated."""
         self.refresh()
+        self._wait_for_leavers([(each.key, each.replica) for each in claim.devices if not each.admin])
         with self._saved_change() as ledger:
             ledger.claims[claim.uid] = booked = claims.admit(ledger, claim, cpu_requests)
         return booked
@@ -207,6 +223,8 @@ class Node:
                     claims=tuple(self._ledger.claims.values()),
                     pins=tuple(self._ledger.pins.values()),
                     records=tuple(self._ledger.kubelet.records),
+                    kubelet_start=self._ledger.kubelet.kubelet_start,
+                    leavers=self._ledger.leavers.records,
                     resources=frozenset(self._ledger.offered_ids),
                     node_addresses=self._ledger.node_object.addresses,
                 )
@@ -238,11 +256,13 @@ class Node:
                 )
             written = self._clock() - max(0, time.time() - stamp[1] / 1e9) if stamp else 0
             folders = kubelet.pod_folders(self.paths)
+            kubelet_start = checkpoint.writer_start(self.paths.checkpoint, stamp)
             with self._changing() as ledger:
                 if damage and not holds.damage:
                     ledger.resends.update(ledger.offered_ids.keys())
                 holds.damage = damage
-                holds.load(found, stamp, ledger.catalogue, written)
+                freed = holds.load(found, stamp, ledger.catalogue, written, kubelet_start, folders or ())
+                ledger.leavers.add(freed if ledger.watches_pods else ())
                 ledger.released_pods.clear()
                 self._settle(folders)
 
@@ -259,12 +279,28 @@ class Node:
         ledger, now = self._ledger, self._clock()
         ledger.pod_folders = folders or frozenset()
         ended = ledger.kubelet.find_ended(ledger.pods, folders, now)
+        ledger.leavers.settle(ledger.pods, ledger.pod_folders, now)
         dropped, resend = ledger.kubelet.settle(now)
         ledger.resends.update(resend)
         if changed := ended or dropped or bool(resend):
             ledger.forget_derived()
             self._snapshot = None
         return changed
+
+    def _wait_for_leavers(self, wanted: Sequence[tuple[str, str | None]]) -> None:
+        ledger, deadline = self._ledger, time.monotonic() + LEAVER_WAIT
+        for attempt in itertools.count():
+            with self._lock:
+                if not (holds := ledger.leavers.against(wanted, ledger.catalogue)):
+                    return
+                holder = ledger.view.holder(holds[0])
+            problem = f"the last holder of {holds[0].key} is still stopping: {holder}"
+            if time.monotonic() >= deadline:
+                raise Refusal(f"{problem}. The kubelet will try again.")
+            if not attempt:
+                log.info("Waiting, as %s.", problem)
+            time.sleep(0.1)
+            self._find_ended()
 
     def _refuse_double_grant(self, resource: str, ids: Sequence[str]) -> None:
         """The kubelet drops ended pods before it allocates, so a holder that it records now is alive."""

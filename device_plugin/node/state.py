@@ -30,6 +30,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     node_addresses: tuple[str, ...] = ()
     # What follows holds only until a reboot.
     boot_id: str | None = None
+    kubelet_start: int | None = None  # Of the kubelet that wrote the records.
+    leavers: tuple[Record, ...] = ()
     devices: tuple[Device, ...] = ()  # So that a card that left the bus stays listed across our restart.
     memories: dict[str, dict[str, int | str]] = {}  # By device key: what its family's health check keeps.
 
@@ -124,4 +126,6 @@ def for_this_boot(state: State, paths: Paths) -> State:
         recorded = False
     # No container outlives a reboot, so a hold that the kubelet has lost protects nothing.
     records = tuple(record for record in state.records if recorded and not record.forgotten)
-    return msgspec.structs.replace(state, boot_id=boot_id, devices=(), memories={}, records=records)
+    return msgspec.structs.replace(
+        state, boot_id=boot_id, kubelet_start=None, leavers=(), devices=(), memories={}, records=records
+    )
