@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOC = $(BIN)/python -m grpc_tools.protoc -Idevice_plugin/wire=protos $(shell find protos -name '*.proto')
 
-.PHONY: demo test lint e2e soak bench protos
+.PHONY: demo test lint e2e soak fuzz bench protos
 
 demo: .venv/test
 	$(BIN)/numa-device-plugin demo
@@ -23,14 +23,24 @@ lint: .venv/dev
 e2e: .venv/dev
 	$(BIN)/python -m tests.e2e.harness $(ARGS)
 
+SEED ?= 1
+FAULTS ?= 200
+soak: .venv/dev
+	SOAK_SEED=$(SEED) SOAK_FAULTS=$(FAULTS) SOAK_POLLER=$(POLLER) \
+	$(BIN)/python -m tests.e2e.harness tests/e2e/test_soak.py $(ARGS)
+
+SECONDS = 30
+fuzz: .venv/fuzz
+	$(BIN)/python -m tests.fuzz --seconds=$(SECONDS) $(ARGS)
+
 bench: .venv/test
 	$(BIN)/python -m benchmarks $(ARGS)
 
 protos: .venv/dev
 	$(PROTOC) --python_out=. --pyi_out=. --grpc_python_out=.
 
-# .venv/test and .venv/dev record that the extra of that name is installed.
-.venv/test .venv/dev: .venv/%: setup.cfg
+# These files record that the extra of that name is installed.
+.venv/test .venv/dev .venv/fuzz: .venv/%: setup.cfg
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
 	touch $@ .venv/test
