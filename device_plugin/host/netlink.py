@@ -193,8 +193,9 @@ def _read(ip: Any, link: Any, key: str, rdma_device: str | None) -> HostLink:
     index, name = link["index"], link.get("ifname")
     if link.get("master"):
         raise OSError(f"{name} is a port of a bond or a bridge, which a move would break")
-    with _netlink(strict_check=True) as strict:  # The kernel then filters, which a large table needs.
-        routes = [route for family in _FAMILIES for route in strict.route("dump", family=family, oif=index)]
+    with _netlink(strict_check=True) as strict:  # So the kernel filters: pyroute2 is slow on a large table.
+        dumps = (strict.route("dump", family=family, oif=index, dump_filter=None) for family in _FAMILIES)
+        routes = [route for dump in dumps for route in dump]
     if any(route["dst_len"] == 0 and route.get("table") == _MAIN_TABLE for route in routes):
         raise OSError(UPLINK)
     addresses = {
