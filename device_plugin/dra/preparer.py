@@ -20,6 +20,7 @@ from device_plugin.host.atomic import replace_file
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Claim, CpuRequest
 from device_plugin.model.inventory import Inventory
+from device_plugin.node.claims import variables_left_to_nri
 from device_plugin.node.cpus import NO_NRI
 from device_plugin.node.node import Node
 from device_plugin.node.snapshot import Snapshot
@@ -35,7 +36,8 @@ class Preparer:
     def __init__(self, node: Node, node_name: str) -> None:
         self._node, self._node_name = node, node_name
         self._simulated = node.paths.host_root == node.paths.state_dir / "simulated"
-        self._written: dict[str, tuple[Claim, Inventory]] = {}  # By UID: what its spec was made from.
+        # By UID: what its spec was made from.
+        self._written: dict[str, tuple[Claim, frozenset[str], Inventory]] = {}
         self._lock = threading.Lock()
 
     def prepare(self, allocation: Allocation) -> tuple[Claim, Edits]:
@@ -60,7 +62,7 @@ class Preparer:
             if cpus or claim.nic_moves:
                 claim = _for_one_pod(claim, earlier, snapshot)
             booked = self._node.prepare(claim, cpus)
-            written = self._write(booked, self._node.snapshot().inventory)
+            written = self._write(booked, self._node.snapshot())
         if written.missing:
             raise Refusal(written.missing[0])
         return booked, written
@@ -87,11 +89,11 @@ class Preparer:
                 with contextlib.suppress(OSError):
                     on_disk[uid].unlink()
             for uid, claim in snapshot.claims.items():
-                was, inventory = self._written.get(uid, (None, None))
-                if uid in on_disk and was == claim and inventory is snapshot.inventory:
+                wanted = claim, variables_left_to_nri(claim, snapshot), snapshot.inventory
+                if uid in on_disk and self._written.get(uid) == wanted:
                     continue
                 try:
-                    for reason in self._write(claim, snapshot.inventory).missing[:1]:
+                    for reason in self._write(claim, snapshot).missing[:1]:
                         log.warning("Containers of %s cannot restart: %s.", claim, reason.rstrip("."))
                 except Refusal as error:
                     problem = f"Containers with claims cannot restart: {error}."
@@ -113,18 +115,25 @@ class Preparer:
         self._written.pop(uid, None)
         self._node.unprepare(uid)
 
-    def _write(self, claim: Claim, inventory: Inventory) -> Edits:
-        made = edits.for_claim(claim, inventory, simulated=self._simulated)
+    def _write(self, claim: Claim, snapshot: Snapshot) -> Edits:
+        made = edits.for_claim(claim, snapshot.inventory, simulated=self._simulated)
+        left = variables_left_to_nri(claim, snapshot)
+        parts = {
+            name: msgspec.structs.replace(
+                part, variables=tuple(each for each in part.variables if each.name not in left)
+            )
+            for name, part in made.parts.items()
+        }
         path = specs.path_of(self._node.paths.cdi_dir, claim.uid)
         try:
-            replace_file(path, specs.render(claim, made.parts, made.common), mode=0o644)
+            replace_file(path, specs.render(claim, parts, made.common), mode=0o644)
         except OSError as error:
             with contextlib.suppress(OSError):  # The old one may name another's cards by now.
                 path.unlink()
             raise Refusal(
                 f"cannot write {path}: {error.strerror}. Free that disk, or correct --cdi-dir"
             ) from error
-        self._written[claim.uid] = claim, inventory
+        self._written[claim.uid] = claim, left, snapshot.inventory
         return made
 
 

@@ -28,7 +28,7 @@ class Ledger:
         self.leavers = Leavers(saved.leavers)
         self.kubelet_settings = Settings()
         self.static_cpu_manager = False
-        self.nri_connected = False
+        self.nri_connected: bool | None = None  # None: not tried yet.
         self.claims = {claim.uid: claim for claim in saved.claims}
         self.expected_claims: dict[str, Claim] = {}  # Allocated to this node's pods, prepared or not.
         self.pins = {(pin.pod_uid, pin.container): pin for pin in saved.pins}
@@ -105,7 +105,7 @@ class Ledger:
             claims=dict(self.claims),
             pins=tuple(self.pins.values()),
             cpus=self.cpus,
-            nri_connected=self.nri_connected,
+            nri_connected=bool(self.nri_connected),
             listings={resource: lines for resource, lines in listings.items() if lines},
             resends=dict(self.resends),
             claimable=() if self.kubelet.damage else view.claimable(),
@@ -130,7 +130,8 @@ class Ledger:
             yield f"No device is offered to claims: {self.kubelet.damage}"
         for family, rival in self.standby.items():
             yield f"Standing by on {family} devices while {rival} serves them. Remove it to hand over."
-        if self.config.cpu.enabled and self.cpus.blocker:
+        untried = self.cpus.blocker == cpus.NO_NRI and self.nri_connected is None
+        if self.config.cpu.enabled and self.cpus.blocker and not untried:
             yield f"No CPUs are offered: {self.cpus.blocker}."
         policy = self.kubelet_settings.topology_policy
         if self.config.placement == "spread" and policy not in (None, "none"):

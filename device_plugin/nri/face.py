@@ -46,6 +46,7 @@ class NriFace:
 
     def _serve(self) -> None:
         if (connection := self._connect()) is None:
+            self._node.set_nri_connected(False)
             return
         from device_plugin.nri import plugin, ttrpc
 
