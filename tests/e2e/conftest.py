@@ -56,7 +56,7 @@ def _evidence(cluster):
         if lines := log.read_text(errors="replace").splitlines():
             yield str(log), "\n".join(lines[-LOG_LINES_SHOWN:])
     if cluster.apiserver.running:
-        warnings = ("events", "--field-selector=type=Warning")
+        warnings = ("events", "--field-selector=type=Warning,reason!=MissingClusterDNS")
         for query in (("pods", "--output=wide"), warnings):
             yield query[0], cluster.kubectl("get", *query, "--all-namespaces", check=False)
     yield "full logs", str(kept)
