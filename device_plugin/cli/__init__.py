@@ -1,6 +1,8 @@
 """The command line. Each command is a module, imported only when it runs."""
 
+import errno
 import importlib
+import sys
 from typing import Any
 
 import click
@@ -21,6 +23,17 @@ COMMANDS = {
 
 
 class _LazyGroup(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        """click deals with a closed pipe, but not with a full disk."""
+        try:
+            return super().main(*args, **kwargs)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise
+            sys.stdout = None  # Or Python would try the rest of the buffer again as it exits.
+            target = error.filename or "the output"
+            sys.exit(f"Error: cannot write {target}: {error.strerror}. Free some space, or use another disk.")
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 

@@ -31,6 +31,8 @@ def command(output: Path, host_root: Path, config_file: Path | None, cdi_dir: Pa
     `topology` and `plan` take it as their --host-root.
     """
     to_pipe = str(output) == "-"
+    if to_pipe and sys.stdout is None:
+        raise UserError("standard output is closed. Redirect it to a file, or name one with -o.")
     if to_pipe and sys.stdout.isatty():
         raise UserError("an archive would garble the terminal. Redirect it, with no -t for `kubectl exec`.")
     config = ConfigFile(config_file).current
