@@ -44,13 +44,22 @@ def parse(data: bytes, families: Collection[str], source: object = "config") -> 
         root = yaml.compose(data, Loader=yaml.CBaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
-        tabbed = b"\t" in b"".join(data.splitlines()[line : line + 1])
-        fix = "YAML allows no tab here: use spaces" if tabbed else "Check its indentation and quotes"
-        raise UserError(f"{source}, line {line + 1}: {error.problem}. {fix}.") from error
+        problem = _syntax_problem(error, b"".join(data.splitlines()[line : line + 1]))
+        raise UserError(f"{source}, line {line + 1}: {problem}.") from error
     except yaml.reader.ReaderError as error:
         raise UserError(f"{source} is not text: {error.reason}. Save it as UTF-8.") from error
     config: Config = Config() if root is None or _is_null(root) else reader.value(root, Config, "")
     return config
+
+
+def _syntax_problem(error: yaml.MarkedYAMLError, line: bytes) -> str:
+    if error.problem == "but found another document":
+        return "a second document starts here. Remove this `---`, and keep every key in one document"
+    if b"\t" in line:
+        return f"{error.problem}. YAML allows no tab here: use spaces"
+    # ascii() shows what an editor hides, such as a no-break space.
+    shown = f" in {line.decode(errors='replace').strip(' ')[:80]!a}" if line else ""
+    return f"{error.problem}{shown}. Check its indentation and quotes"
 
 
 class _Reader:
