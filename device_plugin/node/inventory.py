@@ -1,11 +1,12 @@
 """Turns a scan and a config into offers."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
 from device_plugin.config.schema import Config
+from device_plugin.model.cpus import format_list, parse_list
 from device_plugin.model.device import Device, address_order
 from device_plugin.model.grant import DeviceNode, Grant
 from device_plugin.model.host import Host
@@ -36,7 +37,7 @@ def build(host: Host, config: Config, devices: Iterable[Device], *, simulated: b
             not_offered[device.key] = pool
         elif reason := device.unusable or _missing_rdma(device, pool) or _group_conflict(device, ordered):
             not_offered[device.key] = reason
-            if not device.nodes:
+            if device.unusable or not device.nodes:
                 notices.append(f"{device.address} is not offered: {reason.rstrip('.')}.")
         elif (owner := owners.setdefault((pool.resource, device.id), device.key)) != device.key:
             not_offered[device.key] = f"{owner} has the same ID, {device.id}. Reload the driver"
@@ -52,7 +53,7 @@ def build(host: Host, config: Config, devices: Iterable[Device], *, simulated: b
         offers=tuple(offers[device.key] for device in ordered if device.key in offers),
         not_offered=not_offered,
         cordoned=_cordoned(config, ordered),
-        notices=(*notices, *pools.idle_entries(config, ordered)),
+        notices=(*notices, *pools.idle_entries(config, ordered), *_absent_reserved_cpus(host, config)),
         labels=host.nvidia.labels,
         imex_major=host.nvidia.imex_major,
     )
@@ -101,6 +102,15 @@ def _group_conflict(device: Device, devices: Sequence[Device]) -> str | None:
         if other.driver and not other.attributes.get("vfio"):
             return f"{other.address} is in its IOMMU group and bound to {other.driver}. Bind both to vfio-pci"
     return None
+
+
+def _absent_reserved_cpus(host: Host, config: Config) -> Iterator[str]:
+    online = {cpu.id for cpu in host.cpus}
+    if config.cpu.enabled and (absent := parse_list(config.cpu.reserved or "") - online):
+        yield (
+            f"cpu.reserved names {format_list(absent)}, but the online CPUs are {format_list(online)}. "
+            "Name CPUs of this host."
+        )
 
 
 def _cordoned(config: Config, devices: Sequence[Device]) -> frozenset[str]:

@@ -133,3 +133,16 @@ def test_a_simulated_grant_needs_nothing_of_the_real_host(sysfs):
     )
     assert paths(grant) == paths(real.offers[0].grant)
     assert ({node.host_path for node in grant.nodes}, grant.mounts, grant.hooks) == ({"/dev/null"}, (), ())
+
+
+def test_a_card_that_has_nodes_but_cannot_be_used_gets_a_notice(sysfs):
+    sysfs.nvidia(A, minor=0)
+    (sysfs.root / f"proc/driver/nvidia/gpus/{A}/information").write_text("Device Minor: 0\n")
+    [notice] = scan(sysfs).notices
+    assert notice.startswith(f"{A} is not offered: the driver has not read its UUID yet")
+
+
+def test_reserved_cpus_that_the_host_lacks_get_a_notice(sysfs):
+    assert scan(sysfs, "cpu: {enabled: true, reserved: 0-1}").notices == ()
+    [notice] = scan(sysfs, "cpu: {enabled: true, reserved: '1,500-501'}").notices
+    assert notice.startswith("cpu.reserved names 500-501, but the online CPUs are 0-")
