@@ -1,5 +1,6 @@
 """The DevicePlugin service of one resource: translates each call for the node."""
 
+import functools
 import logging
 import threading
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ import grpc
 
 from device_plugin.kubelet import companions
 from device_plugin.model.errors import Refusal, UserError
-from device_plugin.model.grant import Grant
+from device_plugin.model.grant import DeviceNode, Grant
 from device_plugin.node.node import Node
 from device_plugin.node.snapshot import Listed
 from device_plugin.wire.deviceplugin.v1beta1 import api_pb2 as api
@@ -125,13 +126,21 @@ def _device(line: Listed) -> api.Device:
 
 
 def _render(grant: Grant, answer: api.ContainerAllocateResponse) -> None:
-    answer.envs.update(grant.env)
-    for node in grant.nodes:
-        answer.devices.add(container_path=node.path, host_path=node.host_path, permissions="rw")
+    answer.MergeFromString(b"".join(map(_encoded, grant.nodes)))
+    for name, value in grant.env.items():
+        answer.envs[name] = value
     for mount in grant.mounts:
         answer.mounts.add(container_path=mount.path, host_path=mount.host_path, read_only=True)
     for name in (*grant.cdi_devices, *map(companions.hook_device, grant.hooks)):
         answer.cdi_devices.add(name=name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _encoded(node: DeviceNode) -> bytes:
+    """Encoded messages join into one, several times faster than adding each node to the answer."""
+    answer = api.ContainerAllocateResponse()
+    answer.devices.add(container_path=node.path, host_path=node.host_path, permissions="rw")
+    return answer.SerializeToString()
 
 
 def _abort(context: grpc.ServicerContext, error: Exception) -> NoReturn:

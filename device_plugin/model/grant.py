@@ -1,6 +1,7 @@
 """What a container gets with its devices. Both APIs render the same grant."""
 
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import TypeVar
 
 import msgspec
@@ -60,13 +61,23 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True):
 
 def merge(grants: Iterable[Grant]) -> Grant:
     """Join single devices' grants into one container's, in order and with nothing twice."""
-    ordered = sorted(grants, key=lambda grant: grant.order)
+    nodes: list[DeviceNode] = []
+    variables: list[Variable] = []
+    mounts: list[Mount] = []
+    hooks: list[Hook] = []
+    cdi_devices: list[str] = []
+    for grant in sorted(grants, key=attrgetter("order")):
+        nodes += grant.nodes
+        variables += grant.variables
+        mounts += grant.mounts
+        hooks += grant.hooks
+        cdi_devices += grant.cdi_devices
     return Grant(
-        nodes=_once(grant.nodes for grant in ordered),
-        variables=_once(grant.variables for grant in ordered),
-        mounts=_once(grant.mounts for grant in ordered),
-        hooks=_once(grant.hooks for grant in ordered),
-        cdi_devices=_once(grant.cdi_devices for grant in ordered),
+        nodes=_once(nodes),
+        variables=_once(variables),
+        mounts=_once(mounts),
+        hooks=_once(hooks),
+        cdi_devices=_once(cdi_devices),
     )
 
 
@@ -75,5 +86,5 @@ def plain_nodes(*paths: str) -> tuple[DeviceNode, ...]:
     return tuple(DeviceNode(path, path) for path in paths)
 
 
-def _once(groups: Iterable[tuple[T, ...]]) -> tuple[T, ...]:
-    return tuple({item: None for group in groups for item in group})
+def _once(items: list[T]) -> tuple[T, ...]:
+    return tuple(dict.fromkeys(items))
