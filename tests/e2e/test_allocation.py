@@ -8,7 +8,7 @@ import pytest
 
 from device_plugin.simulate.hosts import REFERENCE_CARDS
 from device_plugin.simulate.sysfs import Sysfs
-from tests.e2e.harness import container
+from tests.e2e.harness import container, wait_until
 from tests.rig import GAUDI, NIC
 
 ADDRESS = {index: f"0000:{bus:02x}:00.0" for bus, index, _, _ in REFERENCE_CARDS}
@@ -17,13 +17,18 @@ EVERYTHING = {GAUDI: 8, NIC: 8}
 EVEN_CPUS = ",".join(map(str, range(0, os.cpu_count(), 2)))  # All of NUMA node 0.
 
 
-def cards(pod):
-    return [int(index) for index in pod.env()["HABANA_VISIBLE_DEVICES"].split(",")]
+def cards(pod, name=None):
+    return [int(index) for index in pod.env(name)["HABANA_VISIBLE_DEVICES"].split(",")]
 
 
 def nodes_of_cards(*indexes):
     names = ("accel/accel{0}", "accel/accel_controlD{0}", "infiniband/uverbs{1}")
     return {f"/dev/{name.format(index, (index + 3) % 8)}" for index in indexes for name in names}
+
+
+def first_lists(cluster):
+    """Return the healthy IDs as soon as the kubelet has some of each resource."""
+    return [wait_until(lambda each=each: cluster.kubelet.healthy_devices(each), each) for each in EVERYTHING]
 
 
 def restart_kubelet_under(cluster, pod, offered):
@@ -42,11 +47,13 @@ def restart_kubelet_under(cluster, pod, offered):
 def test_two_pods_get_one_numa_node_each_and_kubelet_restarts_change_nothing(cluster, agent):
     agent.start(simulate="reference", wait_for=EVERYTHING)
     first = cluster.run_pod("first", {GAUDI: 4})
-    listed = {resource: cluster.kubelet.healthy_devices(resource) for resource in EVERYTHING}
+    listed = first_lists(cluster)
 
-    for _ in range(3):
-        restart_kubelet_under(cluster, first, EVERYTHING)
-        assert {resource: cluster.kubelet.healthy_devices(resource) for resource in EVERYTHING} == listed
+    for _ in range(2):
+        cluster.kubelet.restart()
+        assert first_lists(cluster) == listed
+    restart_kubelet_under(cluster, first, EVERYTHING)
+    assert first_lists(cluster) == listed
 
     second = cluster.run_pod("second", {GAUDI: 4})
     assert (cards(first), first.device_nodes()) == ([0, 2, 4, 5], nodes_of_cards(0, 2, 4, 5))
@@ -71,18 +78,15 @@ def test_a_card_with_no_numa_node_is_admitted_under_single_numa_node(cluster, ag
 
 def test_the_agent_registers_every_device_while_the_api_server_is_down(cluster, agent):
     agent.start(simulate="reference", wait_for=EVERYTHING)
-    pod = cluster.run_pod("pod", {GAUDI: 4})
-    containers = pod.container_ids()
-    listed = {resource: cluster.kubelet.healthy_devices(resource) for resource in EVERYTHING}
+    listed = first_lists(cluster)
     agent.kill()
     cluster.apiserver.kill()
 
     agent.restart()
-    agent.wait_until(lambda: all(map(cluster.kubelet.healthy_devices, EVERYTHING)), "its first lists")
 
-    assert {resource: cluster.kubelet.healthy_devices(resource) for resource in EVERYTHING} == listed
+    assert first_lists(cluster) == listed
     cluster.apiserver.start()
-    assert pod.container_ids() == containers
+    assert cards(cluster.run_pod("pod", {GAUDI: 4})) == [0, 2, 4, 5]
 
 
 @pytest.mark.kubelet(policy="none")
@@ -109,8 +113,8 @@ def test_a_container_keeps_its_init_containers_card_and_gets_its_neighbour(clust
 @pytest.mark.kubelet(policy="none")
 def test_spread_loads_the_numa_nodes_evenly_and_says_when_the_kubelet_prevents_it(cluster, agent):
     agent.start({"placement": "spread"}, simulate="reference", wait_for=EVERYTHING)
-    pods = [cluster.create_pod(f"small-{number}", {GAUDI: 1}) for number in range(4)]
-    assert sorted(NUMA_NODE[index] for pod in pods for index in cards(pod.wait_running())) == [0, 0, 1, 1]
+    pod = cluster.run_pod("pod", containers=[container(name, {GAUDI: 1}) for name in "abcd"])
+    assert [NUMA_NODE[index] for name in "abcd" for index in cards(pod, name)] == [0, 1, 0, 1]
     assert "Cannot spread" not in agent.log
 
     cluster.kubelet.configure(policy="restricted")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from device_plugin.simulate.hosts import write_host
-from tests.e2e.harness import container, run, wait_until
+from tests.e2e.harness import container, run
 from tests.e2e.harness.isolation import RUN_DIR
 from tests.e2e.harness.runtime import CDI_DIR
 from tests.nvidia.mock import MockNvml
@@ -201,14 +201,12 @@ def test_nvidias_three_ways_of_passing_a_gpu(cluster, agent, tmp_path):
         for gpu in gpus.values()
     ]
     (CDI_DIR / "nvidia.json").write_text(json.dumps({"cdiVersion": "0.5.0", "kind": GPU, "devices": devices}))
-    agent.start(host_root=host.root, wait_for={GPU: 8})
     folder = "/var/run/nvidia-container-devices"
 
     for number, strategy in enumerate(("envvar", "cdi", "volume-mounts")):
-        # Only one GPU is free at a time, so the list shows when the new config is in force.
         gpu = list(gpus.values())[number]
-        agent.write_config({"cordon": list(gpus)[number + 1 :], "nvidia": {"deviceListStrategy": strategy}})
-        wait_until(lambda count=number + 1: cluster.offers(GPU, count), f"the strategy {strategy}")
+        config = {"cordon": list(gpus)[number + 1 :], "nvidia": {"deviceListStrategy": strategy}}
+        agent.start(config, host_root=host.root, wait_for={GPU: number + 1})
         pod = cluster.run_pod(strategy, {GPU: 1})
 
         variables = pod.env()

@@ -6,20 +6,6 @@ from tests.e2e.test_allocation import ADDRESS, cards, nodes_of_cards, restart_ku
 from tests.rig import GAUDI
 
 
-def test_a_faulty_card_is_given_to_nobody_until_it_is_well_again(cluster, agent):
-    agent.start(simulate="reference", wait_for={GAUDI: 8})
-    status = Sysfs(agent.host_root).folder(ADDRESS[0]) / "status"
-
-    status.write_text("Needs reset\n")
-    cluster.wait_for_allocatable(GAUDI, 7)
-    assert cluster.node()["status"]["capacity"][GAUDI] == "8"
-    assert cards(cluster.run_pod("during", {GAUDI: 4})) == [1, 3, 6, 7]
-
-    status.write_text("Operational\n")
-    cluster.wait_for_allocatable(GAUDI, 8)
-    assert cards(cluster.run_pod("after", {GAUDI: 4})) == [0, 2, 4, 5]
-
-
 def test_a_cordon_spares_a_running_pod_and_never_lets_a_set_cross_numa_nodes(cluster, agent):
     agent.start(simulate="reference", wait_for={GAUDI: 8})
     running = cluster.run_pod("running", {GAUDI: 1})
@@ -36,15 +22,24 @@ def test_a_cordon_spares_a_running_pod_and_never_lets_a_set_cross_numa_nodes(clu
     assert set(cards(cluster.run_pod("three", {GAUDI: 3}))) == {0, 2, 4, 5} - {held}
 
 
-def test_a_container_that_restarts_after_a_renumbering_is_refused_with_the_reason(cluster, agent):
+def test_a_card_returns_after_a_fault_and_its_container_is_refused_after_a_renumbering(cluster, agent):
     agent.start(simulate="reference", wait_for={GAUDI: 8})
-    until_told = "until [ -e /stop ]; do sleep 0.1; done"
-    moved, unmoved = (
-        cluster.run_pod(name, {GAUDI: 4}, command=until_told, restartPolicy="Always")
-        for name in ("moved", "unmoved")
-    )
-    before = unmoved.container_ids()
     host = Sysfs(agent.host_root)
+    status = host.folder(ADDRESS[0]) / "status"
+    restarting = {"command": "until [ -e /stop ]; do sleep 0.1; done", "restartPolicy": "Always"}
+
+    status.write_text("Needs reset\n")
+    cluster.wait_for_allocatable(GAUDI, 7)
+    assert cluster.node()["status"]["capacity"][GAUDI] == "8"
+    unmoved = cluster.run_pod("unmoved", {GAUDI: 4}, **restarting)
+    assert cards(unmoved) == [1, 3, 6, 7]
+
+    status.write_text("Operational\n")
+    cluster.wait_for_allocatable(GAUDI, 8)
+    moved = cluster.run_pod("moved", {GAUDI: 4}, **restarting)
+    assert cards(moved) == [0, 2, 4, 5]
+
+    before = unmoved.container_ids()
     host.unbind(ADDRESS[0])
     host.gaudi(ADDRESS[0], index=8, module=6, verbs=3)
 

@@ -19,8 +19,14 @@ BURSTS = (
         "b c e",
         {"h": {"left": ONE, "card": CARD, "right": ONE}, "i": {"init": ONE, "main": ONE}, "j": {"main": ONE}},
     ),
-    ("f g h", {"k": {"main": TWO}, "l": {"main": CARD}, "m": {"left": ONE, "middle": ONE, "right": ONE}}),
-    ("i k l", {"n": {"main": ONE}, "o": {"left": ONE, "right": ONE}, "p": {"main": ONE}}),
+    (
+        "f h i j",
+        {
+            "k": {"init": ONE, "first": ONE, "second": ONE, "third": ONE},
+            "l": {"left": ONE, "right": ONE},
+            "m": {"left": ONE, "right": ONE},
+        },
+    ),
 )
 
 
