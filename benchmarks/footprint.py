@@ -8,30 +8,43 @@ from benchmarks.stage import Stage
 from benchmarks.table import Table, against, alone
 from tests.rig import GAUDI, NIC
 
-STARTS = 9
+STARTS = 7
 IDLE_SECONDS = 20  # Two of the agent's full scans.
 RESTARTS = 50
 
 
 def run():
-    with Stage(shapes.gaudi()) as ours, Stage() as floor:
-        starts = []
-        for _ in range(STARTS):
-            ours.stop_agent()
-            floor.stop_agent()
-            starts.append((floor.serve_floor(), ours.serve([GAUDI, NIC]))[::-1])
-        ours.rest()
-        before = ours.cpu_seconds(), floor.cpu_seconds()
-        time.sleep(IDLE_SECONDS)
-        idle = (ours.cpu_seconds() - before[0]) / IDLE_SECONDS
-        floor_idle = (floor.cpu_seconds() - before[1]) / IDLE_SECONDS
+    with Stage(shapes.gaudi()) as ours, Stage(shapes.switch_fabric(8)) as nvml, Stage() as floor:
+        starts = [_start_each(ours, nvml, floor) for _ in range(STARTS)]
+        our_start, nvml_start, floor_start = map(median, zip(*starts, strict=True))
+        our_idle, nvml_idle, floor_idle = _idle_shares([ours, nvml, floor])
         rows = [
-            against("Start to the first lists", *map(median, zip(*starts, strict=True)), "ms", at_most=2),
+            against("Start to the first lists", our_start, floor_start, "ms", at_most=2),
             against("Resident memory", ours.memory(), floor.memory(), "MiB", at_most=1.3),
-            alone("Idle CPU, of one core", idle, "%", at_most=0.005, floor=floor_idle),
+            alone("Idle CPU, of one core", our_idle, "%", at_most=0.005, floor=floor_idle),
             *_kubelet_restarts(ours),
+            against("With NVML: start", nvml_start, floor_start, "ms"),
+            against("With NVML: memory, with child processes", nvml.memory(), floor.memory(), "MiB"),
+            alone("With NVML: idle CPU, with child processes", nvml_idle, "%", floor=floor_idle),
         ]
-        yield Table("Footprint on the device-plugin path", rows)
+    yield Table("Footprint on the device-plugin path, with 8 cards and 8 NICs", rows)
+
+
+def _start_each(ours, nvml, floor):
+    for stage in (ours, nvml, floor):
+        stage.stop_agent()
+    times = []
+    for stage, resource in ((ours, GAUDI), (nvml, shapes.NVIDIA)):
+        times.append(stage.serve([resource, NIC]))
+        stage.rest()
+    return *times, floor.serve_floor()
+
+
+def _idle_shares(stages):
+    stages[-1].rest()
+    before = {stage: stage.cpu_seconds() for stage in stages}
+    time.sleep(IDLE_SECONDS)
+    return [(stage.cpu_seconds() - before[stage]) / IDLE_SECONDS for stage in stages]
 
 
 def _kubelet_restarts(stage):

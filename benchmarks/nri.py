@@ -66,4 +66,5 @@ def _one_of_each(runtime, times, number):
         runtime.start_container(container)
         hook("StopContainer", runtime.stop_container, container)
         hook("StopPodSandbox and RemovePodSandbox", runtime.delete_pod, pod)
+        # The next reply gives the freed CPUs back to the others. Keep that out of the timed hooks.
         runtime.stop_container(runtime.create_container(next(iter(runtime.pods.values())), "flush"))

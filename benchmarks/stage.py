@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks import floor
+from device_plugin.host.files import read_text
 from device_plugin.wire.deviceplugin.v1beta1 import api_pb2 as api
 from tests.rig import Rig, eventually
 
@@ -44,20 +45,28 @@ class Stage(Rig):
         def is_idle():
             before = self.cpu_seconds()
             time.sleep(0.1)
-            return self.cpu_seconds() - before < 0.1 * 0.05
+            return self.cpu_seconds() - before < 0.005
 
         eventually(is_idle)
 
     def cpu_seconds(self):
-        """Of all its threads, also those that have ended, by the kernel's CPU clock for the process."""
-        return time.clock_gettime(~self.process.pid << 3 | 2)
+        """With its children. A process's CPU clock also counts the threads that have ended."""
+        return sum(time.clock_gettime(_cpu_clock(pid)) for pid in self._family())
 
     def memory(self):
-        return resident_bytes(self.process.pid)
+        """With its children, so the pages that they share count more than once."""
+        pages = (int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in self._family())
+        return sum(pages) * os.sysconf("SC_PAGE_SIZE")
 
     def count(self, what):
         """Count its `task`s or its `fd`s."""
         return len(os.listdir(f"/proc/{self.process.pid}/{what}"))
+
+    def _family(self):
+        pids = [self.process.pid]
+        for thread in os.listdir(f"/proc/{self.process.pid}/task"):
+            pids += map(int, (read_text(f"/proc/{self.process.pid}/task/{thread}/children") or "").split())
+        return pids
 
     def _start(self, spawn, resources):
         kubelet = self.start_kubelet()
@@ -86,8 +95,9 @@ def empty_plugin():
         yield stage.kubelet.plugins[floor.RESOURCE]
 
 
-def resident_bytes(pid, field="VmRSS"):
-    return int(Path(f"/proc/{pid}/status").read_text().partition(f"{field}:")[2].split()[0]) * 1024
+def _cpu_clock(pid):
+    """As clock_getcpuclockid(3) makes it, which Python does not wrap."""
+    return ~pid << 3 | 2
 
 
 def timed(call, *arguments, **options):
