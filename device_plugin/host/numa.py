@@ -1,11 +1,14 @@
 """Reads the NUMA nodes, and finds the node with CPUs that stands for a device."""
 
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from device_plugin.host.cpus import read_cpus, read_list, read_mask
 from device_plugin.host.files import list_numbers, read_text
 from device_plugin.model.cpus import Cpu, NumaNode
+
+_DISTANCE = re.compile(r"[0-9]{1,9}")
 
 
 def read_nodes_and_cpus(root: Path) -> tuple[tuple[NumaNode, ...], tuple[Cpu, ...]]:
@@ -28,7 +31,7 @@ def read_nodes_and_cpus(root: Path) -> tuple[tuple[NumaNode, ...], tuple[Cpu, ..
                 id=node,
                 cpus=frozenset(cpu.id for cpu in own),
                 socket=sockets.pop() if len(sockets) == 1 else None,
-                distances={other: int(text) for other, text in columns if text.isdecimal()},
+                distances={other: int(text) for other, text in columns if _DISTANCE.fullmatch(text)},
             )
         )
     return tuple(nodes), cpus

@@ -85,7 +85,8 @@ def health(host: Host, device: Device, memory: Mapping[str, int | str]) -> Readi
         return Reading(fault=lost, memory=dict(memory))
     counts, faults = dict(memory), []
     for block in _RAS_BLOCKS:
-        if match := re.search(r"^ue: *([0-9]+)", read_text(f"{folder}/ras/{block}_err_count") or "", re.M):
+        text = read_text(f"{folder}/ras/{block}_err_count") or ""
+        if match := re.search(r"^ue: *([0-9]{1,20})\b", text, re.M):
             count = int(match[1])
             # Only a rise is a fault. A count falls when the driver starts afresh, which is the cure.
             if count < int(counts.get(block, count + 1)):
@@ -123,7 +124,7 @@ def _kfd_by_render_minor(host: Host) -> dict[int, Properties]:
     gpus = {}
     for number in list_numbers(f"{host.root}/{KFD_NODES}", ""):
         text = read_text(f"{host.root}/{KFD_NODES}/{number}/properties") or ""
-        properties = {name: int(value) for name, value in re.findall(r"(\w+) ([0-9]+)", text)}
+        properties = {name: int(value) for name, value in re.findall(r"(\w+) ([0-9]{1,20})\b", text)}
         if properties.get("drm_render_minor"):
             gpus[properties["drm_render_minor"]] = properties
     return gpus

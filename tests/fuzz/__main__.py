@@ -1,6 +1,7 @@
 """Fuzzes the parsers with atheris: `python -m tests.fuzz [--seconds N] [TARGET ...]`."""
 
 import argparse
+import itertools
 import logging
 import multiprocessing
 import os
@@ -18,6 +19,15 @@ with atheris.instrument_imports(include=["device_plugin"]):
 HANG_SECONDS = 10  # For one input. The slowest target takes a tenth of a second.
 # Values at which readers of numbers and of text tend to break.
 WORDS = (b"-1", b"0x", b"9" * 20, b"1e999", b"\xef\xbb\xbf", b"\xc2\xb2", b"\\ud800", b"../")
+NUMBERS = (b"-1", b"9" * 20, b"9" * 5000)  # Python's int() refuses the last.
+
+
+def first_inputs(seeds):
+    """Yield the seeds, also with one number out of range, which a slow target would take long to try."""
+    for seed in seeds:
+        yield seed
+        for found in itertools.islice(re.finditer(rb"[0-9]+", seed), 30):
+            yield from (seed[: found.start()] + number + seed[found.end() :] for number in NUMBERS)
 
 
 def fuzz(name, seconds, folder):
@@ -29,7 +39,7 @@ def fuzz(name, seconds, folder):
     corpus.mkdir()
     scratch.mkdir()
     target = TARGETS[name](scratch)
-    for number, seed in enumerate(target.seeds):
+    for number, seed in enumerate(first_inputs(target.seeds)):
         (corpus / str(number)).write_bytes(seed)
     escaped = ("".join(f"\\x{byte:02x}" for byte in word) for word in WORDS)
     (folder / "words").write_text("".join(f'"{word}"\n' for word in escaped))
