@@ -1,0 +1,1 @@
+"""The parts of the soak test: the pods that come and go, the faults, and the witness."""
