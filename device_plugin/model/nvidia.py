@@ -60,4 +60,5 @@ class NvidiaReport(msgspec.Struct, frozen=True, kw_only=True):
     checkups: dict[str, Checkup] = {}  # By PCI address.
     xids: tuple[Xid, ...] = ()  # Those that no evidence has cleared yet.
     cdi_devices: dict[str, str] = {}  # By UUID: its name in a spec that fits the present driver.
+    cdi_searched: frozenset[str] | None = None  # The UUIDs whose search has ended. None: nobody searches.
     sliced: frozenset[str] = frozenset()  # The addresses whose MIG instances show in procfs.

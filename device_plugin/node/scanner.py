@@ -41,6 +41,7 @@ class Scanner:
         self._host = Host(root=node.paths.host_root)
         self._inventory = Inventory()
         self._scanned: tuple[object, float] = (None, 0)  # The last scan's inputs, and its time.
+        self._nvidia_wanted = False
         self._kubelet_run: object = None
         self._waiting: list[threading.Event] = []
         self._logged: Snapshot | None = None
@@ -48,7 +49,7 @@ class Scanner:
     def start(self) -> None:
         """Return with the node complete, so that the first list is. Raise UserError for a bad config."""
         self._scan(self._config)
-        if self._update_nvidia():
+        if self._nvidia_wanted:
             self._nvidia.settle(NVML_SECONDS)
         self._look()
         self._node.refresh()
@@ -120,15 +121,20 @@ class Scanner:
     def _scan(self, config: Config) -> None:
         inputs = self._inputs()
         addresses = self._node.snapshot().node_object.addresses
+        remembered, was_wanted = self._survey.remembered, self._nvidia_wanted
         self._host, self._inventory = self._survey.scan(config, addresses, self._nvidia.report)
         self._config, self._scanned = config, (inputs, time.monotonic())
-
-    def _update_nvidia(self) -> bool:
-        wanted = "nvidia" not in self._config.ignore_families and any(
+        self._nvidia_wanted = "nvidia" not in config.ignore_families and any(
             device.family == "nvidia" for device in self._inventory.devices
         )
-        self._nvidia.update(self._config, wanted=wanted, node_labels=self._node.snapshot().node_object.labels)
-        return wanted
+        if self._nvidia_wanted and not was_wanted:  # That scan took the GPUs for ready, with nobody to ask.
+            self._update_nvidia()
+            self._survey.remembered = remembered
+            self._scan(config)
+
+    def _update_nvidia(self) -> None:
+        labels = self._node.snapshot().node_object.labels
+        self._nvidia.update(self._config, wanted=self._nvidia_wanted, node_labels=labels)
 
     def _follow_kubelet(self) -> None:
         """Its settings change only with a restart, and matter only to CPUs and to spreading."""

@@ -40,9 +40,7 @@ def discover(host: Host, config: Config, function: PciFunction) -> tuple[Device,
     if reason := _why_unusable(host, gpu, card):
         return (replace(whole, unusable=reason),)
     devices = (whole,) if config.nvidia.mig_strategy == "none" else _by_mig(host, config, whole, gpu, card)
-    if config.nvidia.device_list_strategy == "cdi":
-        return tuple(_needing_cdi(host, device) for device in devices)
-    return devices
+    return tuple(_with_libraries(host, config, device) for device in devices)
 
 
 def health(host: Host, device: Device, memory: Mapping[str, int | str]) -> Reading:
@@ -163,11 +161,21 @@ def _slice(host: Host, config: Config, whole: Device, mig: MigSlice) -> Device:
     )
 
 
-def _needing_cdi(host: Host, device: Device) -> Device:
+def _with_libraries(host: Host, config: Config, device: Device) -> Device:
+    """The kubelet replays an answer for its pod's whole life, so none may lack a CDI name that is to come."""
     if device.unusable or device.id in host.nvidia.cdi_devices:
         return device
-    reason = "nvidia.deviceListStrategy is cdi, and no CDI spec fits it: install NVIDIA's container toolkit"
-    return replace(device, unusable=reason)
+    searched, strategy = host.nvidia.cdi_searched, config.nvidia.device_list_strategy
+    if strategy in ("auto", "cdi") and searched is not None and device.id not in searched:
+        return replace(
+            device, unusable="waiting for NVIDIA's container toolkit to name the driver's libraries"
+        )
+    if strategy == "cdi":
+        reason = (
+            "nvidia.deviceListStrategy is cdi, and no CDI spec fits it: install NVIDIA's container toolkit"
+        )
+        return replace(device, unusable=reason)
+    return device
 
 
 def _hits(xid: Xid, device: Device) -> bool:

@@ -1,5 +1,6 @@
 import json
 import sys
+import threading
 
 import pytest
 import yaml
@@ -179,3 +180,27 @@ def test_a_mig_change_makes_a_new_spec(node, nvml, ctk):
 def test_one_look_makes_no_spec(gpus, ctk, tmp_path):
     report = read_once(gpus.root, config_of(), tmp_path / "cdi")
     assert (report.cdi_devices, ctk.calls(), (tmp_path / "cdi").exists()) == ({}, [], False)
+
+
+def test_a_gpu_is_not_offered_until_the_search_for_its_name_has_ended(gpus, node, monkeypatch):
+    may_end = threading.Event()
+
+    def slow_search(*_, **__):
+        may_end.wait()
+        return toolkit.Names({uuid: f"nvidia.com/gpu={uuid}" for uuid in UUIDS.values()})
+
+    monkeypatch.setattr(toolkit, "find_names", slow_search)
+    node.start(settle=False)
+    eventually(node.notices)
+    assert node.offers() == {}
+    may_end.set()
+    eventually(node.offers)
+    assert names(node) == named("nvidia.com", A, B, C, D)
+
+
+def test_a_gpu_without_a_name_waits_for_the_operators_toolkit(gpus, node, make_nvml):
+    make_nvml(gpus.root, driver_root="/run/nvidia/driver")
+    gpus.touch("/run/nvidia/validations/driver-ready")
+    assert node.start().offers() == {}
+    gpus.touch("/run/nvidia/validations/toolkit-ready")
+    eventually(lambda: len(node.offers()) == 4)

@@ -137,7 +137,7 @@ def test_a_hung_call_keeps_no_other_card_waiting(node, nvml):
     nvml.mig(B, "7g.80gb")
     node.start(settle=False)
     eventually(lambda: set(node.driver.report.checkups) == {B, C, D})
-    assert f"{B}/gi1-ci0" in node.offers()
+    eventually(lambda: f"{B}/gi1-ci0" in node.offers())
     nvml.xid(C, 74, recovery_action=1)
     assert set(eventually(node.faults)) == {C}
 
@@ -163,7 +163,7 @@ def test_a_card_on_which_nvml_crashes_takes_no_other_with_it(node, nvml):
     nvml.set(A, state="crash")
     nvml.mig(B, "7g.80gb")
     assert eventually(node.start().faults) == {A: "NVML crashes when it is asked about the card"}
-    assert f"{B}/gi1-ci0" in node.offers()
+    eventually(lambda: f"{B}/gi1-ci0" in node.offers())
     wait_for_a_checkup(node, nvml, C)
     nvml.xid(C, 74, recovery_action=1)
     eventually(lambda: set(node.faults()) == {A, C})

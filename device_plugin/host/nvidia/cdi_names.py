@@ -8,9 +8,12 @@ from pathlib import Path
 
 import msgspec
 
+from device_plugin.host.files import below, list_names
 from device_plugin.host.nvidia import procfs, specs, toolkit
+from device_plugin.host.nvidia.library import OPERATOR_ROOT
 
 RETRY_SECONDS = 30.0  # Finds a toolkit that is installed later, without running a failing one often.
+_OPERATOR_STEPS = "/run/nvidia/validations"  # Its validator leaves a file for each step that is done.
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -51,14 +54,18 @@ class CdiNames:
 
     def names(self, question: Question) -> toolkit.Names:
         """A name is withdrawn as soon as its device changes, and not only when the next search ends."""
-        asked, names = (result := self._result).question, result.names
-        if not question.needs or (asked.driver_root, asked.version) != (
-            question.driver_root,
-            question.version,
-        ):
+        result = self._result
+        if not (same := _searched(result.question, question)):
             return toolkit.Names()
-        same = {uuid for uuid, need in question.needs.items() if asked.needs.get(uuid) == need}
+        names = result.names
         return toolkit.Names({u: name for u, name in names.by_uuid.items() if u in same}, names.problem)
+
+    def searched(self, question: Question) -> frozenset[str]:
+        """Return the UUIDs that a search has covered, but none while the GPU Operator installs its toolkit."""
+        steps = question.driver_root == OPERATOR_ROOT and list_names(below(self._root, _OPERATOR_STEPS))
+        if steps and "toolkit-ready" not in steps:
+            return frozenset()
+        return frozenset(_searched(self._result.question, question))
 
     def _files(self) -> dict[Path, object]:
         paths = [path for folder in self._folders for path in specs.spec_files(folder)]
@@ -76,3 +83,10 @@ class CdiNames:
         finally:
             self._working = False
         self._on_done()
+
+
+def _searched(asked: Question, question: Question) -> set[str]:
+    """Return the UUIDs for which the answer to an earlier question still holds."""
+    if (asked.driver_root, asked.version) != (question.driver_root, question.version):
+        return set()
+    return {uuid for uuid, need in question.needs.items() if asked.needs.get(uuid) == need}

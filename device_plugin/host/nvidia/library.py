@@ -8,7 +8,8 @@ import msgspec
 from device_plugin.host.files import below
 from device_plugin.host.nvidia import procfs
 
-_ROOTS = ("/run/nvidia/driver", "/")  # The first is the GPU Operator's.
+OPERATOR_ROOT = "/run/nvidia/driver"
+_ROOTS = (OPERATOR_ROOT, "/")
 _MULTIARCH = f"lib/{os.uname().machine}-linux-gnu"
 _FOLDERS = ("/usr/lib64", f"/usr/{_MULTIARCH}", "/lib64", f"/{_MULTIARCH}", "/usr/lib")
 _NAME = "libnvidia-ml.so.1"

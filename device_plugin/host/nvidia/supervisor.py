@@ -42,7 +42,7 @@ class Supervisor(threading.Thread):
         super().__init__(name="nvidia", daemon=True)
         self.wish: Wish | None = wish  # None ends the thread. Call `wake` after a change.
         self.recalled: queue.SimpleQueue[Xid] = queue.SimpleQueue()
-        self.report = NvidiaReport()
+        self.report = NvidiaReport(cdi_searched=frozenset())
         self.settled = threading.Event()
         self._root = root
         self._on_change = on_change
@@ -165,6 +165,9 @@ class Supervisor(threading.Thread):
         if not wish.paused_by and (heard_all or time.monotonic() > self._serving_since + PATIENCE_SECONDS):
             self._cdi.refresh(question)
         settled = heard_all and (wish.paused_by or self._cdi.has_answered(question))
+        searched = self._cdi.searched(question)  # First, so that a search that ends just now leaves no gap.
+        # A card in MIG mode has no name as a whole, so there is none to wait for.
+        searched |= {gpu.uuid for gpu in self._gpus.values() if gpu.uuid} - question.needs.keys()
         cdi = self._cdi.names(question)
         labels, disagreement = notices.domain_labels(
             findings.cards[a] for a in self._gpus if a in findings.cards
@@ -187,6 +190,7 @@ class Supervisor(threading.Thread):
             checkups=dict(findings.checkups),
             xids=findings.xids,
             cdi_devices=cdi.by_uuid,
+            cdi_searched=searched,
             sliced=frozenset(address for address, present in self._instances.items() if present),
         )
         if report != self.report:
