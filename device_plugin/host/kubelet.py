@@ -29,6 +29,30 @@ class _CpuManagerState(msgspec.Struct):
     policyName: str
 
 
+class _ClaimsFile(msgspec.Struct):
+    Data: str  # JSON once more.
+
+
+class _PreparedClaim(msgspec.Struct):
+    DriverState: dict[str, msgspec.Raw] | None = None
+
+
+class _PreparedClaims(msgspec.Struct):
+    ClaimInfoStateList: list[_PreparedClaim] | None = None
+
+
+def drivers_with_claims(paths: Paths) -> set[str]:
+    """Return the DRA drivers of the claims that the kubelet has yet to unprepare."""
+    try:
+        data = msgspec.json.decode(
+            (paths.kubelet_dir / "dra_manager_state").read_bytes(), type=_ClaimsFile
+        ).Data
+        claims = msgspec.json.decode(data, type=_PreparedClaims).ClaimInfoStateList or ()
+    except (OSError, ValueError, msgspec.DecodeError):
+        return set()
+    return {driver for claim in claims for driver in claim.DriverState or ()}
+
+
 def pod_folders(paths: Paths) -> frozenset[str] | None:
     """Return the UIDs of the pods that have a folder, or None if the kubelet's folder shows nothing."""
     try:

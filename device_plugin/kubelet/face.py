@@ -11,8 +11,8 @@ import grpc
 from device_plugin.host import sockets
 from device_plugin.kubelet.companions import Companions
 from device_plugin.kubelet.endpoint import Endpoint
-from device_plugin.kubelet.rivals import Rivals
 from device_plugin.kubelet.service import Service
+from device_plugin.kubelet.standby import Standby
 from device_plugin.model.errors import UserError
 from device_plugin.node.loop import Loop
 from device_plugin.node.node import Node
@@ -37,9 +37,7 @@ class KubeletFace:
         self._loop = Loop("kubelet", self._step, PERIOD)
         self._endpoints: dict[str, Endpoint] = {}
         self._listed_ids: dict[str, set[str]] = {}
-        self._families: dict[str, str] = {}  # Of each resource that we have listed, or would.
-        self._muted: set[str] = set()
-        self._rivals = Rivals(node.paths)
+        self._standby = Standby(node)
         self._rivals_due = 0.0
         self._companions = Companions(node.paths)
         self._watch: FolderWatch | None = None
@@ -86,35 +84,26 @@ class KubeletFace:
         if now < self._rivals_due:
             return
         self._rivals_due = now + PERIOD / 2
-        snapshot = self._node.snapshot()
-        self._families |= _families(snapshot)
         streamed = {
             name: self._listed_ids[name]
             for name, each in self._endpoints.items()
             # A stream that is still awaited may open, and bring our list, before the kubelet is asked.
             if each.service.open_streams or each.is_registered(self._kubelet)
         }
-        rivals = self._rivals.look(snapshot.inventory, streamed, now)
-        self._node.set_standby({rival.family: rival.name for rival in rivals})
-        muted = {resource for rival in rivals for resource in rival.resources or ()}
-        unsure = {rival.family for rival in rivals if rival.resources is None}
-        muted |= {resource for resource, family in self._families.items() if family in unsure}
-        # The kubelet forgot our client when the rival took the name, so our old stream is no use.
-        for resource in (self._muted - muted) & self._endpoints.keys():
+        for resource in self._standby.review(streamed, now) & self._endpoints.keys():
             self._endpoints.pop(resource).stop()
-        self._muted = muted
 
     def _serve(self, snapshot: Snapshot) -> str | None:
         """A muted stream is left open and silent: were it to end, the kubelet would cut off the rival."""
         problem = None
         for resource, endpoint in list(self._endpoints.items()):
-            unwanted = resource not in snapshot.listings and resource not in self._muted
+            unwanted = resource not in snapshot.listings and resource not in self._standby.muted
             if unwanted:
                 endpoint.service.show((), 0)
             if unwanted or not endpoint.server.in_place:
                 self._endpoints.pop(resource).stop()
         for resource, lines in snapshot.listings.items():
-            if resource in self._muted:
+            if resource in self._standby.muted:
                 continue
             self._listed_ids.setdefault(resource, set()).update(line.id for line in lines)
             try:
@@ -141,7 +130,7 @@ class KubeletFace:
         due = [
             endpoint
             for resource, endpoint in self._endpoints.items()
-            if resource not in self._muted and not endpoint.is_registered(kubelet)
+            if resource not in self._standby.muted and not endpoint.is_registered(kubelet)
         ]
         if not due:
             return None
@@ -167,12 +156,3 @@ class KubeletFace:
 
             self._watch = FolderWatch(self._folder, self._loop.wake)
         self._watch.renew()
-
-
-def _families(snapshot: Snapshot) -> dict[str, str]:
-    """A resource that is no longer offered is still listed while a pod holds some of it."""
-    family = {device.key: device.family for device in snapshot.inventory.devices}
-    held = {
-        hold.resource: family[hold.key] for hold in snapshot.holds if hold.resource and hold.key in family
-    }
-    return held | {offer.resource: offer.device.family for offer in snapshot.inventory.offers}

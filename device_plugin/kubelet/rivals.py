@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 import msgspec
 
-from device_plugin.host import checkpoint, files, sockets
+from device_plugin.host import checkpoint, files, kubelet, sockets
 from device_plugin.kubelet.endpoint import SOCKET_PREFIX
 from device_plugin.model.inventory import Inventory
 from device_plugin.model.paths import DRIVER, Paths
@@ -27,6 +27,8 @@ class Rival(msgspec.Struct, frozen=True):
     family: str
     name: str
     resources: frozenset[str] | None  # The names that it has at the kubelet. None: unknown.
+    own_ids: bool = False  # It calls the devices otherwise than we do.
+    socket: Path | None = None  # Where it has named its resource itself.
 
 
 class Rivals:
@@ -36,19 +38,43 @@ class Rivals:
         self._changed_at = 0.0
         self._found: list[Rival] = []
         self._last_seen: dict[Rival, float] = {}
+        self._live: dict[Path, object] = {}
+        self._cut_off: dict[Path, object] = {}  # Sockets that still listen, and that the kubelet has left.
 
     def look(self, inventory: Inventory, streamed: Mapping[str, Collection[str]], now: float) -> list[Rival]:
         """`streamed` has the IDs that we have listed, for each resource that the kubelet hears from us."""
-        live = {
+        live: dict[Path, object] = {
             path: sockets.identity(path) for path in self._foreign_sockets() if sockets.is_listening(path)
         }
-        seen = live, len(inventory.devices)
+        self._live = live
+        drivers = kubelet.drivers_with_claims(self._paths) - {DRIVER}
+        seen = live, len(inventory.devices), drivers
         if seen != self._seen:
             self._seen, self._changed_at = seen, now
         if now - self._changed_at < SETTLE_SECONDS:
-            self._found = self._identify(live, Catalogue(inventory), streamed) if live else []
+            found = self._identify(live, Catalogue(inventory), streamed) if live else []
+            # A driver's claims outlive it, and no ledger of ours has them.
+            found[:0] = [
+                Rival(family, f"the DRA driver {driver}, or a pod with one of its claims,", frozenset())
+                for driver in drivers
+                for family in _named_by(driver)
+            ]
+            present = {device.family for device in inventory.devices}
+            self._found = [rival for rival in found if rival.family in present]
         self._last_seen |= dict.fromkeys(self._found, now)
         self._last_seen = {rival: at for rival, at in self._last_seen.items() if now - at < GONE_SECONDS}
+        return list(self._last_seen)
+
+    def overrule(self, family: str) -> list[Rival]:
+        """Forget the family's other device plugin, whose name we take back, and return the remaining rivals."""
+        its = {rival.socket for rival in self._found if rival.family == family}
+        self._cut_off |= {
+            path: mark for path, mark in self._live.items() if path in its or family in _named_by(path.name)
+        }
+        self._found = [r for r in self._found if r.family != family or r.resources == frozenset()]
+        self._last_seen = {
+            r: at for r, at in self._last_seen.items() if r.family != family or r in self._found
+        }
         return list(self._last_seen)
 
     def _foreign_sockets(self) -> list[Path]:
@@ -60,7 +86,7 @@ class Rivals:
         ]
 
     def _identify(
-        self, live: Collection[Path], catalogue: Catalogue, streamed: Mapping[str, Collection[str]]
+        self, live: Mapping[Path, object], catalogue: Catalogue, streamed: Mapping[str, Collection[str]]
     ) -> list[Rival]:
         found = []
         dialled = [path for path in live if path.parent == self._paths.device_plugin_dir]
@@ -70,21 +96,24 @@ class Rivals:
                 found += [Rival(family, f"the DRA driver {name}", frozenset()) for family in _named_by(name)]
             elif kind == "DevicePlugin":
                 dialled.append(path)
+                # With our IDs under our name, as the SR-IOV plugin has, its list would pass for ours.
+                pool = catalogue.pools.get(name, {}) if self._cut_off.get(path) != live[path] else {}
+                families = {offer.device.family for offer in pool.values()}
+                found += [_plugin_for(name, family, socket=path) for family in families]
         for resource, ids in self._served_resources(catalogue).items() if dialled else ():
             if not set(ids) <= set(streamed.get(resource, ())):
                 devices = [catalogue.named(id) for id in ids]
+                own_ids = not any(devices)
                 devices += [offer.device for offer in catalogue.pools.get(resource, {}).values()]
                 families = {device.family for device in devices if device} | _named_by(resource)
-                found += [
-                    Rival(each, f"another plugin for {resource}", frozenset([resource])) for each in families
-                ]
+                found += [_plugin_for(resource, family, own_ids) for family in families]
         known = {rival.family for rival in found}
-        for path in dialled:
-            found += [
-                Rival(family, f"the plugin at {path.name}", None) for family in _named_by(path.name) - known
-            ]
-        present = {device.family for device in catalogue.devices.values()}
-        return [rival for rival in found if rival.family in present]
+        return found + [
+            Rival(family, f"the plugin at {path.name}", None)
+            for path in dialled
+            if self._cut_off.get(path) != live[path]
+            for family in _named_by(path.name) - known
+        ]
 
     def _served_resources(self, catalogue: Catalogue) -> dict[str, list[str]]:
         """The kubelet counts a device as allocatable only while its plugin is connected."""
@@ -116,6 +145,10 @@ class Rivals:
             resource: [id for id in ids if id not in held and not catalogue.named(id)]
             for resource, ids in recorded.registered.items()
         }
+
+
+def _plugin_for(resource: str, family: str, own_ids: bool = False, socket: Path | None = None) -> Rival:
+    return Rival(family, f"another plugin for {resource}", frozenset([resource]), own_ids, socket)
 
 
 def _named_by(name: str) -> set[str]:

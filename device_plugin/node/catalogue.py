@@ -30,7 +30,11 @@ class Catalogue:
         """Return the device that has this ID, or a replica with it under any config."""
         return self._by_id.get(id) or self._by_prefix.get(id.rstrip(string.digits))
 
-    def is_replica(self, id: str, key: str) -> bool:
+    def is_share(self, resource: str, id: str, key: str) -> bool:
+        """Tell whether the ID stands for a share of the device, and not for all of it."""
         device, offer = self.named(id), self.offers.get(key)
-        # An Intel card's own ID is also that of its first replica.
-        return device is not None and (id != device.id or bool(offer and offer.shared and offer.ids[0] == id))
+        if offer is None or not offer.shared:
+            return device is not None and id != device.id
+        if device is None:  # Another plugin's ID means what our pool of that name means.
+            return offer.resource == resource
+        return id != device.id or id == offer.ids[0]  # An Intel card's own ID is also its first replica's.

@@ -167,7 +167,7 @@ def holds_of(
         Hold(
             key=key,
             api="device-plugin",
-            shared_as=id if len(keys) > 1 or catalogue.is_replica(id, key) else None,
+            shared_as=id if len(keys) > 1 or catalogue.is_share(resource, id, key) else None,
             resource=resource,
             id=None if forgotten else id,
             pod_uids=(entry.pod_uid,) if entry else (),

@@ -1,7 +1,10 @@
+import json
+
 import grpc
 import pytest
 
 from device_plugin.host import sockets
+from device_plugin.host.atomic import replace_file
 from device_plugin.kubelet import rivals
 from device_plugin.kubelet.face import KubeletFace
 from device_plugin.model.errors import Refusal
@@ -134,9 +137,13 @@ def test_the_files_for_multus_are_written_after_the_sriov_plugin_has_removed_its
 
 @pytest.mark.parametrize(
     ("kind", "name", "standby"),
-    [("DRAPlugin", "gaudi.intel.com", {"gaudi"}), ("CSIPlugin", "habana.ai/disk", set())],
+    [
+        ("DRAPlugin", "gaudi.intel.com", {"gaudi"}),
+        ("DevicePlugin", GAUDI, {"gaudi"}),
+        ("CSIPlugin", "habana.ai/disk", set()),
+    ],
 )
-def test_it_stands_by_for_the_vendors_dra_driver_and_for_no_other_kind(rig, kind, name, standby):
+def test_it_stands_by_for_a_vendors_driver_in_the_registry_and_for_no_other_kind(rig, kind, name, standby):
     class Other(registration_grpc.RegistrationServicer):
         def GetInfo(self, request, context):
             return registration.PluginInfo(type=kind, name=name)
@@ -152,3 +159,39 @@ def test_it_stands_by_for_the_vendors_dra_driver_and_for_no_other_kind(rig, kind
         assert (GAUDI in kubelet.lists) == (not standby)
     finally:
         other.stop()
+
+
+def test_a_plugin_that_cannot_see_our_pods_cards_does_not_get_the_name(rig):
+    kubelet = rig.start_agent()
+    kubelet.admit("ours", {GAUDI: 1})
+    with VendorPlugin(rig.paths.device_plugin_dir):
+        kubelet.wait(lambda: kubelet.registrations == 4 and card("db") in kubelet.healthy(GAUDI))
+        kubelet.remove("ours")
+        eventually(lambda: not rig.node.snapshot().holds)
+        assert len(kubelet.admit("next", {GAUDI: 8})[GAUDI].ids) == 8
+
+
+def test_it_stands_by_until_the_claims_of_a_removed_dra_driver_are_gone(rig):
+    def write_claims(*drivers):
+        claims = [{"ClaimUID": "u", "DriverState": {driver: {"Devices": []}}} for driver in drivers]
+        data = {"Data": json.dumps({"ClaimInfoStateList": claims}), "Checksum": 1}
+        replace_file(rig.paths.kubelet_dir / "dra_manager_state", json.dumps(data).encode())
+
+    write_claims("gaudi.intel.com", "dra.numa")
+    kubelet = rig.start_agent()
+    assert (list(rig.node.snapshot().standby), list(kubelet.lists)) == (["gaudi"], [NIC])
+    write_claims("dra.numa")
+    kubelet.wait(lambda: len(kubelet.healthy(GAUDI)) == 8)
+
+
+def test_shares_of_a_single_nic_from_the_rdma_plugin_stay_shares():
+    pool = {"resource": "rdma/shared", "family": "nic", "addresses": [card("19")], "replicas": 3}
+    with Rig(config={"pools": [pool]}) as rig:
+        answer = api.ContainerAllocateResponse(
+            devices=[api.DeviceSpec(container_path="/dev/infiniband/uverbs8")]
+        )
+        for id in "37":
+            rig.start_kubelet().record(f"old{id}", {"rdma/shared": Allocation([id], answer)})
+        kubelet = rig.start_agent()
+        assert len(kubelet.free("rdma/shared")) == 3
+        kubelet.pre_start("rdma/shared", ["3"])
