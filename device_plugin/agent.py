@@ -13,7 +13,6 @@ import grpc
 import msgspec
 
 from device_plugin import __version__
-from device_plugin.host import sockets
 from device_plugin.kubelet.face import KubeletFace
 from device_plugin.model.errors import UserError
 from device_plugin.model.paths import Paths
@@ -50,7 +49,6 @@ class Part(Protocol):
 def run(options: Options, stop: threading.Event) -> None:
     """Serve until `stop` is set."""
     config = ConfigFile(options.config_file)
-    sockets.check_length(options.paths.status_socket)
     with contextlib.closing(StateFile(options.paths.state_dir)) as file, contextlib.ExitStack() as running:
         if not file.lock(stop):
             return
@@ -109,7 +107,13 @@ def _connect(options: Options, node: Node) -> "Client | None":
     if _has_api_server(options):
         from device_plugin.cluster.client import connect
 
-        return connect(options.kubeconfig)
+        try:
+            return connect(options.kubeconfig)
+        except UserError as error:
+            if options.kubeconfig:
+                raise
+            node.expect_pods(False)
+            node.set_notice("cluster", f"Serving the device-plugin API alone: {error}")
     if node.snapshot().config.api == "dra":
         node.set_notice("dra", "api: dra needs the API server. Pass --kubeconfig, or use api: auto.")
     return None

@@ -111,10 +111,10 @@ class Rig:
             *arguments,
         ]
 
-    def spawn(self, *arguments):
+    def spawn(self, *arguments, env=None):
         """Run `serve` as a process, with its log in `log_file` and no way to reach a cluster."""
         with self.log_file.open("ab") as log:
-            process = subprocess.Popen(self.command(*arguments), stderr=log, env={})
+            process = subprocess.Popen(self.command(*arguments), stderr=log, env=env or {})
         self._running.callback(process.wait)
         self._running.callback(process.kill)
         return process

@@ -1,5 +1,6 @@
 """The `serve` command."""
 
+import os
 from pathlib import Path
 
 import click
@@ -54,3 +55,5 @@ def command(
             label_node=label_node,
         )
         agent.run(chosen, stop)
+    # Python would wait for calls that are stuck, which could then write over the next agent's files.
+    os._exit(0)

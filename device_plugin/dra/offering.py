@@ -75,8 +75,10 @@ class Offering:
         self._loop.period = max(0, self._not_before - time.monotonic()) if self._not_before else None
 
     def _look_for_dra(self) -> float | None:
-        api = self._node.snapshot().config.api
-        if api == "device-plugin":
+        snapshot = self._node.snapshot()
+        api = snapshot.config.api
+        # While a claim keeps the driver registered, the kubelet will not delete the slices for us.
+        if api == "device-plugin" and not any(hold.claim for hold in snapshot.holds) and not snapshot.claims:
             self._node.set_notice("dra", None)
             return None
         self.is_served = self._link.client.find(DRA) is not None

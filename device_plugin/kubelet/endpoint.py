@@ -1,6 +1,7 @@
 """One resource's socket, and its registration with the kubelet."""
 
 import logging
+import os
 import time
 import zlib
 from collections.abc import Sequence
@@ -29,9 +30,8 @@ class Endpoint:
     ) -> None:
         self.resource = resource
         self.service = service
-        name = f"{SOCKET_PREFIX}{resource.rpartition('/')[2][:12]}-{zlib.crc32(resource.encode()):08x}.sock"
         self.server = sockets.Server(
-            folder / name,
+            _socket_path(folder, resource),
             lambda server: api_pb2_grpc.add_DevicePluginServicer_to_server(service, server),
             interceptors,
         )
@@ -61,3 +61,10 @@ class Endpoint:
     def stop(self) -> None:
         self.service.end_streams()
         self.server.stop(DRAIN_SECONDS)
+
+
+def _socket_path(folder: Path, resource: str) -> Path:
+    """In a deep folder the name is no longer than `kubelet.sock`, which is known to fit."""
+    digest = f"{zlib.crc32(resource.encode()):08x}"
+    path = folder / f"{SOCKET_PREFIX}{resource.rpartition('/')[2][:12]}-{digest}.sock"
+    return path if len(os.fsencode(path)) <= sockets.MAX_PATH else folder / f"{SOCKET_PREFIX}{digest[:7]}"

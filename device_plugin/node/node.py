@@ -89,9 +89,9 @@ class Node:
     def set_node_object(self, node_object: NodeObject) -> None:
         self._assign(node_object=node_object)
 
-    def expect_pods(self) -> None:
-        """There is an API server, though it may not have answered yet."""
-        self._assign(watches_pods=True)
+    def expect_pods(self, expected: bool = True) -> None:
+        """Say whether there is an API server, though it may not have answered yet."""
+        self._assign(watches_pods=expected)
 
     def set_pods(self, pods: Iterable[Pod]) -> None:
         self._assign(pods={pod.uid: pod for pod in pods}, watches_pods=True)
@@ -186,28 +186,38 @@ class Node:
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Ledger]:
+        with self._changing_quietly() as ledger:
+            yield ledger
+        self._wake_listeners()
+
+    @contextlib.contextmanager
+    def _changing_quietly(self) -> Iterator[Ledger]:
         with self._lock:
             try:
                 yield self._ledger
             finally:
                 self._ledger.forget_derived()
                 self._snapshot = None
+
+    def _wake_listeners(self) -> None:
         for listener in self._listeners:
             listener.set()
 
     @contextlib.contextmanager
     def _saved_change(self) -> Iterator[Ledger]:
+        """A refusal wakes nobody, or a listener that retries would spin while the disk is full."""
         with self._saving:
             before = dict(self._ledger.claims), dict(self._ledger.pins)
             try:
-                with self._changing() as ledger:
+                with self._changing_quietly() as ledger:
                     yield ledger
                 if before != (ledger.claims, ledger.pins):
                     self._save()
             except Refusal:
-                with self._changing() as ledger:
+                with self._changing_quietly() as ledger:
                     ledger.claims, ledger.pins = before
                 raise
+        self._wake_listeners()
 
     def _assign(self, **values: object) -> None:
         if any(getattr(self._ledger, name) != value for name, value in values.items()):
@@ -272,8 +282,7 @@ class Node:
             with self._lock:
                 changed = self._settle(folders)
         if changed:
-            for listener in self._listeners:
-                listener.set()
+            self._wake_listeners()
 
     def _settle(self, folders: frozenset[str] | None) -> bool:
         ledger, now = self._ledger, self._clock()

@@ -1,5 +1,6 @@
 """The state file, and the lock that makes one agent its only owner."""
 
+import errno
 import fcntl
 import logging
 import os
@@ -48,6 +49,8 @@ class _Envelope(_Version):
 class StateFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "state.json"
+        self._writing = threading.Lock()
+        self._closed = False
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._folder = os.open(folder, os.O_RDONLY)
@@ -74,7 +77,10 @@ class StateFile:
                 return False
 
     def close(self) -> None:
-        os.close(self._folder)
+        """The file is then the next agent's, so a call that is still under way must not write it."""
+        with self._writing:
+            self._closed = True
+            os.close(self._folder)
 
     def load(self) -> State | None:
         """Return None if there is no state, or only a damaged one."""
@@ -95,7 +101,10 @@ class StateFile:
     def save(self, state: State) -> None:
         body = msgspec.json.encode(state)
         envelope = _Envelope(VERSION, zlib.crc32(body), msgspec.Raw(body))
-        replace_file(self.path, msgspec.json.encode(envelope), durable=True)
+        with self._writing:
+            if self._closed:
+                raise OSError(errno.ESHUTDOWN, "the agent is stopping")
+            replace_file(self.path, msgspec.json.encode(envelope), durable=True)
 
 
 def decode(data: bytes, source: object = "the state file") -> State:

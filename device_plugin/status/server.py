@@ -32,7 +32,7 @@ class StatusServer:
         except OSError as error:
             node.set_notice(
                 "status",
-                f"`status` cannot reach this agent: cannot listen on {self._path}: {error.strerror}. "
+                f"`status` cannot reach this agent: cannot listen on {self._path}: {error.strerror or error}. "
                 "Repair that folder, and restart the agent.",
             )
             return

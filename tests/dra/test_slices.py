@@ -200,3 +200,10 @@ def test_odd_device_stays_within_every_limit_and_keeps_what_classes_read(family,
     for name, value in found.items():
         assert re.fullmatch(r"[A-Za-z_]\w{0,31}", name.rpartition("/")[2])
         assert len(value.encode()) <= 64 if isinstance(value, str) else -(2**63) <= value < 2**63
+
+
+def test_slices_go_when_the_agent_restarts_with_dra_off_and_a_claim_prepared(driver):
+    driver.start().prepare("a", result(card("18")))
+    driver.start({"api": "device-plugin"})
+    eventually(lambda: not driver.slices())
+    assert driver.unprepare("a") == ""

@@ -8,6 +8,7 @@ import sys
 import threading
 
 import pytest
+from msgspec.structs import replace
 
 from device_plugin.host import sockets
 from device_plugin.kubelet.face import KubeletFace
@@ -156,3 +157,21 @@ def test_no_socket_is_registered_that_a_starting_kubelet_has_just_removed(rig, m
     rig.kubelet.Register = look_and_register
     rig.start_agent()
     assert (len(sweeps), existed) == (2, [True, True])
+
+
+def test_a_pod_without_a_service_account_still_serves_the_kubelet(rig):
+    kubelet = rig.start_kubelet()
+    process = rig.spawn(env={"KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "1"})
+    eventually(lambda: "Serving the device-plugin API alone" in rig.log())
+    lists_everything(kubelet)
+    assert process.poll() is None
+
+
+def test_any_folders_that_the_kubelet_can_use_will_do(rig):
+    deepest = rig.folder / ("d" * (sockets.MAX_PATH - len(f"{rig.folder}//kubelet.sock")))
+    rig.paths = rig.kubelet.paths = replace(rig.paths, device_plugin_dir=deepest, kubelet_dir=deepest / "k")
+    kubelet = rig.start_kubelet()
+    process = rig.spawn()
+    eventually(lambda: "`status` cannot reach this agent" in rig.log())
+    lists_everything(kubelet)
+    assert process.poll() is None

@@ -1,5 +1,7 @@
 import contextlib
+import errno
 import json
+import threading
 
 import pytest
 from hypothesis import given
@@ -76,3 +78,28 @@ def test_a_reboot_forgets_faults_and_keeps_claims(rig):
     rig.sysfs.write("proc/sys/kernel/random", boot_id="c")
     after = state.for_this_boot(SAVED, rig.paths)
     assert (after.memories, after.claims) == ({}, SAVED.claims)
+
+
+def test_an_agent_that_has_stopped_writes_nothing_more(rig):
+    stopped = rig.start_node()
+    rig.stop_agent()
+    rig.start_node().prepare(claim_of("new", card("18")))
+    with pytest.raises(Refusal, match="the agent is stopping"):
+        stopped.prepare(claim_of("late", card("3c")))
+    rig.stop_agent()
+    assert list(rig.start_node().snapshot().claims) == ["new"]
+
+
+def test_a_change_that_cannot_be_saved_wakes_no_listener_again(rig, monkeypatch):
+    def full(file, state):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    node, wake = rig.start_node(), threading.Event()
+    rig.scanner.stop()
+    monkeypatch.setattr(state.StateFile, "save", full)
+    for _ in range(2):  # The first failure is news, and becomes a notice.
+        wake.clear()
+        node.subscribe(wake)
+        with pytest.raises(Refusal):
+            node.prepare(claim_of("a", card("18")))
+    assert not wake.is_set()
