@@ -12,7 +12,7 @@ from tests.rig import NIC
 TARGETS = {8: 1.5, 16: 2, 64: 3}
 SIZES = {8: (1, 2, 3, 4, 5), 16: (1, 2, 3, 4, 6, 8, 12), 64: (1, 2, 4, 8, 16, 32, 48)}
 CALLS = 100  # Of each size, if there are that many free sets.
-PODS = 60
+PODS = 40
 PAUSE = 0.02  # For the agent to read a new checkpoint, which it does as soon as the file appears.
 
 SHAPES = (
@@ -43,12 +43,11 @@ def new_requests(ids, sizes, calls=CALLS):
     return chance.sample(list(found.values()), len(found))
 
 
-def slowest(requests, times):
-    """Return the median time of the slowest size, and that size."""
+def medians_by_size(requests, times):
     by_size = {}
     for request, seconds in zip(requests, times, strict=True):
         by_size.setdefault(request.container_requests[0].allocation_size, []).append(seconds)
-    return max((median(own), size) for size, own in by_size.items())
+    return {size: median(own) for size, own in by_size.items()}
 
 
 def _new_free_sets(shape, floor):
@@ -57,11 +56,11 @@ def _new_free_sets(shape, floor):
             ids = sorted(stage.kubelet.healthy(resource))
             requests = new_requests(ids, SIZES[len(ids)])
             calls = stage.kubelet.plugins[resource].GetPreferredAllocation, floor.GetPreferredAllocation
-            ours, empty = in_turns(calls, requests)
-            seconds, size = slowest(requests, ours)
+            ours, empty = (medians_by_size(requests, times) for times in in_turns(calls, requests))
+            _, size = max((ours[size] / empty[size], size) for size in ours)
             figure = f"{shape.name}, {size} of {len(ids)} {noun}"
             # A NIC is weighed against every partition, so the host's size sets the target.
-            yield against(figure, seconds, median(empty), "ms", at_most=TARGETS[shape.devices])
+            yield against(figure, ours[size], empty[size], "ms", at_most=TARGETS[shape.devices])
 
 
 def _among_pods(shape, floor):
@@ -74,13 +73,19 @@ def _among_pods(shape, floor):
         for pause, when in ((PAUSE, f"{PAUSE * 1000:.0f} ms after"), (0, "straight after")):
             ours, empty = [], []
             for number in range(PODS):
-                for plugin, times in ((kubelet.plugins[shape.resource], ours), (floor, empty)):
-                    kubelet.remove(pods.pop(chance.randrange(len(pods))))
-                    pods.append(f"pod-{pause}-{number}-{plugin is floor}")
-                    kubelet.admit(pods[-1], {shape.resource: 1, NIC: 1})
-                    request = preference(kubelet.free(shape.resource), size)
-                    if pause:
-                        time.sleep(pause)
-                    times.append(timed(plugin.GetPreferredAllocation, request))
+                kubelet.remove(pods.pop(chance.randrange(len(pods))))
+                pods.append(f"pod-{pause}-{number}")
+                kubelet.admit(pods[-1], {shape.resource: 1, NIC: 1})
+                request = preference(kubelet.free(shape.resource), size)
+                ours.append(_after(pause, kubelet.plugins[shape.resource], request))
+                # The floor must not share the CPUs with the agent's reading, and has had a call as lately.
+                _after(PAUSE, floor, request)
+                empty.append(_after(pause, floor, request))
             figure = f"{shape.name}, {size} of {shape.devices} cards, {when} a checkpoint"
             yield against(figure, median(ours), median(empty), "ms", at_most=TARGETS[shape.devices])
+
+
+def _after(pause, plugin, request):
+    if pause:
+        time.sleep(pause)
+    return timed(plugin.GetPreferredAllocation, request)

@@ -5,7 +5,7 @@ from functools import partial
 from statistics import median
 
 from benchmarks import shapes
-from benchmarks.choice import new_requests, slowest
+from benchmarks.choice import medians_by_size, new_requests
 from benchmarks.commands import host_commands
 from benchmarks.shapes import NVIDIA
 from benchmarks.stage import Stage, allocation, pre_start, preference, timed
@@ -80,7 +80,8 @@ def _calls(stage, resource, noun):
     requests = new_requests(ids, (1, len(ids) // 8, len(ids) // 2), CALLS)
 
     def choose():
-        return slowest(requests, [timed(plugin.GetPreferredAllocation, each) for each in requests])[0]
+        times = [timed(plugin.GetPreferredAllocation, each) for each in requests]
+        return max(medians_by_size(requests, times).values())
 
     yield f"GetPreferredAllocation of {noun}, the slowest size", choose, 1
     some = ids[: len(ids) // 8]
