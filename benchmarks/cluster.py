@@ -28,8 +28,13 @@ class Cluster:
             kubeconfig = self.api.write_kubeconfig(stage.folder / "kubeconfig")
             flags = f"--kubeconfig={kubeconfig}", f"--node-name={NODE}", f"--http-address={self._address}"
             stage.serve([shape.resource], *flags)
-            eventually(lambda: self.driver.devices() and self.runtime.connections)
-            eventually(lambda: sockets.is_listening(self.driver.registry_socket))
+            try:
+                eventually(lambda: self.driver.devices() and self.runtime.connections)
+                eventually(lambda: sockets.is_listening(self.driver.registry_socket))
+            except AssertionError as error:
+                raise SystemExit(
+                    f"The agent did not bring up DRA and NRI. Its log:\n{stage.log()}"
+                ) from error
             channel = running.enter_context(sockets.channel(stage.paths.state_dir / "dra.sock"))
             self._plugin = api_pb2_grpc.DRAPluginStub(channel)
             stage.rest()
