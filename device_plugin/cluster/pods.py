@@ -1,9 +1,11 @@
 """The little that is kept of a pod."""
 
+from collections.abc import Iterator
+
 import msgspec
 
 from device_plugin.cluster.client import Json
-from device_plugin.model.holds import Pod
+from device_plugin.model.holds import Pod, Wish
 
 _MIRROR = "kubernetes.io/config.mirror"
 
@@ -37,8 +39,18 @@ def read_pod(item: Json) -> PodObject:
         finished=status.get("phase") in ("Succeeded", "Failed"),
         deleting=bool(metadata.get("deletionTimestamp")),
         claims={container: tuple(dict.fromkeys(used)) for container, used in claims.items()},
+        wishes=tuple(_wishes(spec)),
     )
     return PodObject(pod=pod, api_uid=metadata["uid"], claim_names=frozenset(claim_names))
+
+
+def _wishes(spec: Json) -> Iterator[Wish]:
+    for section in ("initContainers", "containers"):
+        for container in spec.get(section, ()):
+            limits = container.get("resources", {}).get("limits", {})
+            if resources := tuple(name for name, count in limits.items() if "/" in name and count != "0"):
+                ends = section == "initContainers" and container.get("restartPolicy") != "Always"
+                yield Wish(container["name"], resources, hands_on=ends)
 
 
 def _kubelet_uid(metadata: Json) -> str:

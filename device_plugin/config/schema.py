@@ -73,9 +73,12 @@ class Pool(Section, frozen=True, kw_only=True):
     rdma: bool | None = None  # Whether a NIC has an RDMA device. None: either.
     virtual_functions: bool | None = None  # None: physical functions, and any that `addresses` names.
     replicas: Replicas = 1
+    every_device: bool = False  # As the shared RDMA plugin has it: one unit gives all of them.
     move_into_pod: bool = False
 
     def __post_init__(self) -> None:
+        if self.every_device and (self.family != "nic" or self.replicas == 1):
+            raise ValueError("everyDevice needs family: nic and more than one replica")
         if self.move_into_pod and (self.family != "nic" or self.replicas > 1):
             raise ValueError("moveIntoPod needs family: nic and no replicas")
 

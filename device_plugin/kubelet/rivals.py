@@ -66,7 +66,7 @@ class Rivals:
         return list(self._last_seen)
 
     def overrule(self, family: str) -> list[Rival]:
-        """Forget the family's other device plugin, whose name we take back, and return the remaining rivals."""
+        """Forget the family's other device plugin, whose name we take back. Return the rivals left."""
         its = {rival.socket for rival in self._found if rival.family == family}
         self._cut_off |= {
             path: mark for path, mark in self._live.items() if path in its or family in _named_by(path.name)

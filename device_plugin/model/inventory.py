@@ -15,6 +15,7 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     ids: tuple[str, ...]  # One ID, or one per replica where the pool shares the device.
     grant: Grant
     one_per_container: bool = False  # Refuse a request for more than one replica.
+    every_device: bool = False  # Each replica gives all the working devices of the pool.
     hide_topology: bool = False  # Give the kubelet no NUMA hint.
     move_into_pod: bool = False  # A NIC that a claim takes into its pod's network namespace.
 

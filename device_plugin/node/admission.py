@@ -6,9 +6,10 @@ from collections.abc import Collection, Sequence
 from device_plugin.model import grant
 from device_plugin.model.errors import Refusal, UserError
 from device_plugin.model.holds import Hold
-from device_plugin.node import records
+from device_plugin.node import foresight, records
 from device_plugin.node.kubelet_holds import holds_of
 from device_plugin.node.ledger import Ledger
+from device_plugin.node.records import Keys
 from device_plugin.node.view import HoldIndex
 
 
@@ -51,7 +52,7 @@ def prefer(
         wanted,
         good | placed,
         placed,
-        got=kubelet.siblings(resource, now),
+        got=kubelet.siblings(resource, now) + foresight.devices_in_hand(ledger, resource),
         taken=view.taken(kubelet.pending_holds(), ledger.released_pods),
         strategy=ledger.config.placement,
     )
@@ -120,30 +121,33 @@ def _known_ids(ledger: Ledger, resource: str, ids: Sequence[str]) -> set[str]:
 def _check(ledger: Ledger, resource: str, ids: Sequence[str]) -> dict[str, list[Hold]]:
     _known_ids(ledger, resource, ids)
     catalogue, view = ledger.catalogue, ledger.view
-    pool = catalogue.pools.get(resource, {})
-    holds = {}
-    for id in ids:
-        keys = (pool[id].device.key,) if id in pool else ledger.kubelet.aliases.get((resource, id), ())
-        if not keys or any(key not in catalogue.offers for key in keys):
-            raise Refusal(f"{resource} {id} is no longer offered. Recreate the pod.")
-        for key in keys:
-            if key in view.withheld:
-                raise Refusal(f"{resource} {id} {view.withheld[key]}. Recreate the pod.")
-            if len(ids) > 1 and catalogue.offers[key].one_per_container:
-                raise Refusal(f"{resource} is shared, and failRequestsGreaterThanOne is set. Ask for 1.")
-        holds[id] = holds_of(resource, id, keys, catalogue)
+    holds = {id: holds_of(resource, id, _keys(ledger, resource, id, len(ids)), catalogue) for id in ids}
     # The kubelet keeps its own IDs apart: one that it repeats is an init container's, or a gone pod's.
+    pool, held = catalogue.pools.get(resource, {}), view.kubelet_ids.get(resource, {})
     pending = HoldIndex(
         hold for hold in ledger.kubelet.pending_holds() if hold.resource != resource or hold.id not in pool
     )
-    held = view.kubelet_ids.get(resource, {})
     for id, each in holds.items():
-        for hold in each:
-            for other in view.holds.against(hold.key, hold.shared_as) + pending.against(
-                hold.key, hold.shared_as
-            ):
-                if (other.resource, other.id) != (resource, id) and (
-                    id not in held or ledger.is_in_use(other)
-                ):
-                    raise Refusal(f"{resource} {id} is held by {view.holder(other)}. Recreate the pod.")
+        wanted = [(hold.key, hold.shared_as) for hold in each]
+        for other in (hold for index in (view.holds, pending) for w in wanted for hold in index.against(*w)):
+            if (other.resource, other.id) != (resource, id) and (id not in held or ledger.is_in_use(other)):
+                raise Refusal(f"{resource} {id} is held by {view.holder(other)}. Recreate the pod.")
     return holds
+
+
+def _keys(ledger: Ledger, resource: str, id: str, request_size: int) -> Keys:
+    """Return the devices that the ID gives now."""
+    offers, withheld = ledger.catalogue.offers, ledger.view.withheld
+    offer = ledger.catalogue.pools.get(resource, {}).get(id)
+    keys = (offer.device.key,) if offer else ledger.kubelet.aliases.get((resource, id), ())
+    if not keys or any(key not in offers for key in keys):
+        raise Refusal(f"{resource} {id} is no longer offered. Recreate the pod.")
+    for key in keys:
+        if key in withheld:
+            raise Refusal(f"{resource} {id} {withheld[key]}. Recreate the pod.")
+        if request_size > 1 and offers[key].one_per_container:
+            raise Refusal(f"{resource} is shared, and failRequestsGreaterThanOne is set. Ask for 1.")
+    if offer and offer.every_device:
+        together = (key for key, each in offers.items() if each.every_device and each.resource == resource)
+        return tuple(key for key in together if key not in withheld)
+    return keys

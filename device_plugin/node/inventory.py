@@ -68,6 +68,7 @@ def _offer(host: Host, config: Config, device: Device, pool: pools.Membership, s
         ids=tuple(f"{prefix}{n}" for n in range(pool.replicas)) if pool.replicas > 1 else (device.id,),
         grant=_harmless(grant) if simulated else grant,
         one_per_container=pool.one_per_container,
+        every_device=pool.every_device,
         hide_topology=pool.hide_topology,
         move_into_pod=pool.move_into_pod,
     )

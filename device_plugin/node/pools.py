@@ -21,6 +21,7 @@ class Membership(msgspec.Struct, frozen=True, kw_only=True):
     resource: str
     replicas: int = 1
     one_per_container: bool = False
+    every_device: bool = False
     hide_topology: bool = False
     move_into_pod: bool = False
 
@@ -64,7 +65,13 @@ def _membership(config: Config, device: Device, rails: set[str]) -> Membership |
             if device.address in pool.addresses:
                 raise _cannot_share(pool.resource, _ONE_OWNER)
             return f"the pool {pool.resource} has replicas, which VFIO rules out. Give it a pool without them"
-        return Membership(resource=pool.resource, replicas=pool.replicas, move_into_pod=pool.move_into_pod)
+        return Membership(
+            resource=pool.resource,
+            replicas=pool.replicas,
+            every_device=pool.every_device,
+            hide_topology=pool.every_device,
+            move_into_pod=pool.move_into_pod,
+        )
     for entry in config.resource_list:
         if matching_selectors(entry, device):
             return Membership(resource=entry.resource, hide_topology=entry.exclude_topology)

@@ -35,8 +35,10 @@ def resolve(entries: Iterable[Entry], catalogue: Catalogue, earlier: Iterable[Re
     for entry in sorted(entries, key=lambda entry: len(entry.numa_nodes)):
         known = meanings.setdefault((entry.pod_uid, entry.resource), {})
         for id in entry.numa_nodes:
-            if device := catalogue.named(id):
-                known[id] = (device.key,)
+            if (device := catalogue.named(id)) and len(known.get(id, ())) < 2:
+                offer = catalogue.offers.get(device.key)
+                others = _in_answer(entry, catalogue) if offer and offer.every_device else []
+                known[id] = tuple(dict.fromkeys(each.key for each in (device, *others)))
         if foreign := sorted(id for id in entry.numa_nodes if not known.get(id)):
             accounted = {key for id in entry.numa_nodes for key in known.get(id, ())}
             devices = [device for device in _in_answer(entry, catalogue) if device.key not in accounted]

@@ -94,7 +94,7 @@ class View:
         }
         for id, holds in held.items():
             # Unless it is faulty it must be Healthy, or the next kubelet restart fails its pod.
-            well = all(hold.key in self._catalogue.devices and hold.key not in self._faults for hold in holds)
+            well = any(hold.key in self._catalogue.devices and hold.key not in self._faults for hold in holds)
             hints = {self._hint(hold.key) for hold in holds}
             lines[id] = Listed(id, well, hints.pop() if len(hints) == 1 else None)
         return tuple(lines.values())

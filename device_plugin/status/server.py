@@ -32,8 +32,8 @@ class StatusServer:
         except OSError as error:
             node.set_notice(
                 "status",
-                f"`status` cannot reach this agent: cannot listen on {self._path}: {error.strerror or error}. "
-                "Repair that folder, and restart the agent.",
+                f"`status` cannot reach this agent: cannot listen on {self._path}: "
+                f"{error.strerror or error}. Repair that folder, and restart the agent.",
             )
             return
         self._listener.start()

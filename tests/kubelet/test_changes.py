@@ -155,3 +155,17 @@ def test_the_gaudi_hook_reaches_the_runtime_through_cdi(rig):
     assert named.name == f"{spec['kind']}={device['name']}"
     assert device["containerEdits"]["hooks"][0]["path"] == HOOK
     assert not got[NIC].answer.cdi_devices
+
+
+def test_one_unit_gives_every_working_nic_and_holds_them_all():
+    nics = [card("19"), card("3d"), card("9b")]
+    pool = {"resource": "rdma/all", "family": "nic", "addresses": nics, "replicas": 2, "everyDevice": True}
+    with Rig(config={"pools": [pool], "cordon": nics[2:]}) as rig:
+        kubelet = rig.start_agent()
+        got = kubelet.admit("pod", {"rdma/all": 1})["rdma/all"]
+        assert got.answer.envs["PCIDEVICE_RDMA_ALL"] == ",".join(nics[:2])
+        assert len(kubelet.admit("second", {"rdma/all": 1})["rdma/all"].answer.devices) == 5
+        rig.node.refresh()
+        rig.reconfigure({})
+        kubelet.wait(lambda: len(kubelet.lists[NIC]) == 8 and unhealthy(kubelet, NIC) == set(nics[:2]))
+        kubelet.pre_start("rdma/all", got.ids)

@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from tests.rig import GAUDI, NIC, Rig
+from device_plugin.model.holds import Pod, Wish
+from tests.rig import GAUDI, NIC, Rig, card
 
 
 def switches(rig, allocation):
@@ -47,3 +48,14 @@ def test_it_says_when_the_kubelets_policy_rules_out_spreading():
         (rig.paths.kubelet_dir / "config.yaml").write_text("topologyManagerPolicy: restricted\n")
         (notice,) = rig.start_node().snapshot().notices
         assert notice.startswith("Cannot spread devices: under topologyManagerPolicy restricted")
+
+
+@pytest.mark.parametrize("recorded_for", ["init", "main"], ids=["inherited", "recorded-half-way"])
+def test_a_nic_goes_beside_a_card_that_only_the_pods_spec_ties_to_the_container(rig, recorded_for):
+    kubelet = rig.start_agent()
+    init = [Wish("init", (GAUDI,), hands_on=True)] if recorded_for == "init" else []
+    rig.node.set_pods([Pod(uid="pod", namespace="n", name="pod", wishes=(*init, Wish("main", (GAUDI, NIC))))])
+    kubelet.record("pod", {GAUDI: kubelet.allocate(GAUDI, [card("ca")])}, container=recorded_for)
+    (rig.paths.kubelet_dir / "pods/pod").rmdir()
+    rig.node.refresh()
+    assert kubelet.prefer(NIC, sorted(kubelet.free(NIC)), 1) == [card("cb")]

@@ -61,7 +61,7 @@ class CdiNames:
         return toolkit.Names({u: name for u, name in names.by_uuid.items() if u in same}, names.problem)
 
     def searched(self, question: Question) -> frozenset[str]:
-        """Return the UUIDs that a search has covered, but none while the GPU Operator installs its toolkit."""
+        """Return the UUIDs that a search has covered: none while the GPU Operator installs its toolkit."""
         steps = question.driver_root == OPERATOR_ROOT and list_names(below(self._root, _OPERATOR_STEPS))
         if steps and "toolkit-ready" not in steps:
             return frozenset()

@@ -1,0 +1,27 @@
+"""Reads from a pod's spec what the checkpoint alone cannot tell about the container being admitted."""
+
+from device_plugin.node.ledger import Ledger
+
+
+def devices_in_hand(ledger: Ledger, resource: str) -> list[str]:
+    """Return the recorded devices of other resources that the container has, or will inherit.
+
+    The kubelet hands an init container's devices on without asking, and may do so after it asks for this
+    resource. And a list from any plugin makes it record a container half-way. This is a hint only.
+    """
+    admitting: dict[str, dict[tuple[str, str], list[str]]] = {}
+    for record in ledger.kubelet.live() if ledger.pods else ():
+        uid, container, name = record.identity
+        if uid not in ledger.pod_folders and uid in ledger.pods:  # The folder is made after the admission.
+            keys = [key for each in record.keys.values() for key in each]
+            admitting.setdefault(uid, {})[container, name] = keys
+    for uid, recorded in admitting.items():
+        reusable: dict[str, set[str]] = {}
+        for wish in ledger.pods[uid].wishes:
+            if resource in wish.resources and (wish.container, resource) not in recorded:
+                others = (name for name in wish.resources if name != resource)
+                return [k for n in others for k in recorded.get((wish.container, n), reusable.get(n, ()))]
+            for name in wish.resources:
+                got, pool = recorded.get((wish.container, name), ()), reusable.get(name, set())
+                reusable[name] = pool.union(got) if wish.hands_on else pool.difference(got)
+    return []
