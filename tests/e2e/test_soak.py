@@ -77,7 +77,7 @@ def test_faults_give_no_device_twice_disturb_no_pod_and_lose_nothing(agent, clus
         steady = {name: witness.look()[name] for name in STEADY}
         ids = {name: cluster.pod(name).container_ids() for name in STEADY}
 
-        with Traffic(cluster, witness, random.Random(SEED)) as traffic:
+        with Traffic(cluster, witness, random.Random(SEED), tmp_path) as traffic:
             if POLLER:
                 stack.enter_context(monitor)
             for number, name in enumerate(names, 1):

@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.dra.claims import claim, request
-from tests.e2e.harness import ApiError
+from tests.e2e.harness import ApiError, pod_manifest
 
 GAUDI, NIC = "habana.ai/gaudi", "rdma/nic"
 AT_ONCE = 6
@@ -30,7 +30,13 @@ WANTS = (
     *({"templates": [name]} for name in ("card", "cards", "nic", "pair")),
 )
 # How a pod ends, with the command that it runs. Those that ignore SIGTERM outlive their deletion.
-ENDS = {"exits": "sleep 2", "deleted": None, "lingers": "exec sleep 1d", "forced": "exec sleep 1d"}
+ENDS = {
+    # It leaves word of its end, since a containerd that is killed just then loses the exit code.
+    "exits": "sleep 2; touch /done/$HOSTNAME",
+    "deleted": None,
+    "lingers": "exec sleep 1d",
+    "forced": "exec sleep 1d",
+}
 
 
 def templates():
@@ -42,10 +48,11 @@ def templates():
 class Traffic:
     """Runs during a `with` block."""
 
-    def __init__(self, cluster, witness, dice):
+    def __init__(self, cluster, witness, dice, folder):
         self.refusals = collections.Counter()  # Why pods failed before they ran.
         self.disturbed = {}  # By name: the status of a pod that ran, and stopped unasked.
         self._cluster, self._witness, self._dice = cluster, witness, dice
+        self._done = folder
         self._numbers = itertools.count()
         self._due = {}  # By name: when to delete it.
         self._ran = {}  # By name: the ID of its container.
@@ -72,7 +79,11 @@ class Traffic:
     def _create(self):
         end, wants = self._dice.choice(list(ENDS)), self._dice.choice(WANTS)
         name = f"{end}-{'limit' if 'limits' in wants else 'claim'}-{next(self._numbers)}"
-        self._cluster.create_pod(name, command=ENDS[end], terminationGracePeriodSeconds=1, **wants)
+        pod = pod_manifest(name, command=ENDS[end], terminationGracePeriodSeconds=1, **wants)
+        if end == "exits":
+            pod["spec"]["volumes"] = [{"name": "done", "hostPath": {"path": str(self._done)}}]
+            pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "done", "mountPath": "/done"}]
+        self._cluster.apply(pod)
 
     def _follow(self, name, end, status):
         now = time.monotonic()
@@ -80,7 +91,7 @@ class Traffic:
         if name in self._ran and due:
             container = self._witness.look().get(name)
             is_same = container and self._ran[name].endswith(container.id)
-            if status["phase"] == "Failed" or not (is_same or end == "exits"):
+            if (status["phase"] == "Failed" or not is_same) and not (self._done / name).exists():
                 self.disturbed[name] = status
         elif status["phase"] == "Running" and due:
             self._ran[name] = status["containerStatuses"][0]["containerID"]
