@@ -6,7 +6,9 @@ from collections import Counter
 from benchmarks import shapes
 from benchmarks.stage import agent
 from benchmarks.table import Table, alone
-from device_plugin.cli import hostview
+from device_plugin.config.schema import Config
+from device_plugin.host.scan import read_host
+from device_plugin.node.inventory import inventory
 from tests.rig import NIC
 
 ROUNDS = 32
@@ -22,8 +24,8 @@ class Pods:
         self._chance = random.Random(0)
         self._running = {}
         self._admitted = 0
-        _, inventory = hostview.load(stage.paths.host_root, None)
-        self._places = {device.id: device.location for device in inventory.devices}
+        devices = inventory(read_host(stage.paths.host_root, Config()), Config()).devices
+        self._places = {device.id: device.location for device in devices}
 
     def free(self, resource):
         held = {id for pod in self._running.values() for id in pod.get(resource, ())}
