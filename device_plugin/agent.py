@@ -122,7 +122,7 @@ def _connect(options: Options, node: Node) -> "Client | None":
 def _simulated(paths: Paths, host: str) -> Paths:
     from device_plugin.simulate.hosts import write_host
 
-    root = paths.state_dir / "simulated"
+    root = paths.simulated_root
     try:
         write_host(host, root, real_cpus=True)
     except OSError as error:

@@ -76,7 +76,7 @@ def _on_the_node(paths: Paths, config: Config, *, captured: bool) -> Evidence:
         agent = ask(paths)
     except UserError as error:
         agent = str(error)
-    simulated = (paths.state_dir / "simulated").absolute()
+    simulated = paths.simulated_root.absolute()
     if isinstance(agent, Report) and agent.host_root == str(simulated):
         nvidia, host = None, read_host(simulated, config)
     else:

@@ -35,7 +35,7 @@ class Preparer:
 
     def __init__(self, node: Node, node_name: str) -> None:
         self._node, self._node_name = node, node_name
-        self._simulated = node.paths.host_root == node.paths.state_dir / "simulated"
+        self._simulated = node.paths.host_root == node.paths.simulated_root
         # By UID: what its spec was made from.
         self._written: dict[str, tuple[Claim, frozenset[str], Inventory]] = {}
         self._lock = threading.Lock()

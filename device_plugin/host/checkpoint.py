@@ -1,14 +1,13 @@
 """Reads the kubelet's record of which container has which device IDs. We never write it."""
 
-import os
 from pathlib import Path
 
 import msgspec
 from google.protobuf.message import DecodeError
 
+from device_plugin.host.files import Stamp, stamp
+from device_plugin.model.paths import Paths
 from device_plugin.wire.deviceplugin.v1beta1 import api_pb2
-
-Stamp = tuple[int, int, int] | None
 
 
 class DamagedCheckpoint(Exception):
@@ -49,19 +48,10 @@ class _File(msgspec.Struct):
     Data: _Data
 
 
-def stamp(path: Path | str) -> Stamp:
-    """Tell one version of a file from the next. Inodes are recycled, so the inode alone would not."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
-
-
-def writer_start(path: Path, written: Stamp) -> int | None:
+def writer_start(paths: Paths, written: Stamp | None) -> int | None:
     """Return when the running kubelet started, if it is the one that wrote this version of the checkpoint."""
-    socket = stamp(path.with_name("kubelet.sock"))
-    return socket[1] if socket and written and socket[1] <= written[1] else None
+    socket = stamp(paths.kubelet_socket)
+    return socket.mtime_ns if socket and written and socket.mtime_ns <= written.mtime_ns else None
 
 
 def read(path: Path) -> Checkpoint | None:

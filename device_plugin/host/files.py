@@ -3,8 +3,26 @@
 import os
 from pathlib import Path
 
+import msgspec
+
 MAX_BYTES = 1 << 20  # A sysfs attribute is one page; a few procfs tables are longer.
 MAX_LINKS = 40  # The kernel's own limit for one path.
+
+
+class Stamp(msgspec.Struct, frozen=True):
+    """Tells one version of a file or a socket from the next. Inodes are recycled, so one alone would not."""
+
+    inode: int
+    mtime_ns: int
+    size: int
+
+
+def stamp(path: Path | str) -> Stamp | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return Stamp(status.st_ino, status.st_mtime_ns, status.st_size)
 
 
 def below(root: Path, host_path: Path | str) -> Path:
@@ -73,3 +91,7 @@ def list_numbers(folder: Path | str, prefix: str) -> list[int]:
     """Return each N, in rising order, for which the folder has an entry `<prefix>N`."""
     tails = (name[len(prefix) :] for name in list_names(folder) if name.startswith(prefix))
     return sorted(int(tail) for tail in tails if tail.isdecimal())
+
+
+def boot_id(root: Path) -> str | None:
+    return read_text(root / "proc/sys/kernel/random/boot_id")

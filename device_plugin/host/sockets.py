@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 import grpc
 
+from device_plugin.host.files import stamp
 from device_plugin.model.errors import UserError
 
 MAX_PATH = 107  # sun_path, less its final NUL.
@@ -41,15 +42,6 @@ def is_listening(path: Path) -> bool:
         return True
 
 
-def identity(path: Path) -> tuple[int, int] | None:
-    """Tell a socket from its successor of the same name, even on a recycled inode."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns
-
-
 class Server:
     """Serves on one socket that only its owner may use. Raises OSError if it cannot."""
 
@@ -76,11 +68,11 @@ class Server:
         self._server.start()
         with contextlib.suppress(FileNotFoundError):  # A starting kubelet removes it; `in_place` tells.
             path.chmod(0o600)
-        self._identity = identity(path)
+        self._stamp = stamp(path)
 
     @property
     def in_place(self) -> bool:
-        return self._identity is not None and identity(self.path) == self._identity
+        return self._stamp is not None and stamp(self.path) == self._stamp
 
     def stop(self, grace: float | None = None) -> None:
         """Returns only once the socket is gone, since a stopping server would unlink its successor's."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from device_plugin.host import sockets
+from device_plugin.host import files, sockets
 from device_plugin.kubelet.companions import Companions
 from device_plugin.kubelet.endpoint import Endpoint
 from device_plugin.kubelet.service import Service
@@ -46,7 +46,7 @@ class KubeletFace:
         self._ready = False
 
     def start(self) -> None:
-        sockets.check_length(self._folder / "kubelet.sock")
+        sockets.check_length(self._node.paths.kubelet_socket)
         self._node.subscribe(self._loop.wake)
         self._loop.start()
 
@@ -123,8 +123,8 @@ class KubeletFace:
         return self._endpoints[resource]
 
     def _register(self) -> str | None:
-        path = self._folder / "kubelet.sock"
-        kubelet = sockets.identity(path)
+        path = self._node.paths.kubelet_socket
+        kubelet = files.stamp(path)
         if kubelet != self._kubelet:
             self._kubelet, self._retry = kubelet, FIRST_RETRY
         due = [

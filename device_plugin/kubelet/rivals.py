@@ -44,7 +44,7 @@ class Rivals:
     def look(self, inventory: Inventory, streamed: Mapping[str, Collection[str]], now: float) -> list[Rival]:
         """`streamed` has the IDs that we have listed, for each resource that the kubelet hears from us."""
         live: dict[Path, object] = {
-            path: sockets.identity(path) for path in self._foreign_sockets() if sockets.is_listening(path)
+            path: files.stamp(path) for path in self._foreign_sockets() if sockets.is_listening(path)
         }
         self._live = live
         drivers = kubelet.drivers_with_claims(self._paths) - {DRIVER}

@@ -26,8 +26,17 @@ class Paths(msgspec.Struct, frozen=True, kw_only=True):
         return self.state_dir / "status.sock"
 
     @property
+    def simulated_root(self) -> Path:
+        """Where `--simulate` writes its made-up host."""
+        return self.state_dir / "simulated"
+
+    @property
     def registry_dir(self) -> Path:
         return self.kubelet_dir / "plugins_registry"
+
+    @property
+    def kubelet_socket(self) -> Path:
+        return self.device_plugin_dir / "kubelet.sock"
 
     @property
     def checkpoint(self) -> Path:

@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import msgspec
 
-from device_plugin.host.checkpoint import Checkpoint, Entry, Stamp
+from device_plugin.host.checkpoint import Checkpoint, Entry
+from device_plugin.host.files import Stamp
 from device_plugin.model.holds import Hold, Pod
 from device_plugin.node import records
 from device_plugin.node.catalogue import Catalogue
@@ -19,7 +20,7 @@ CONTAINER_SECONDS = 5  # Calls further apart are not for one container.
 class _Pending(msgspec.Struct):
     holds: list[Hold]
     at: float
-    stamp: Stamp
+    stamp: Stamp | None
     ended: frozenset[str]  # Pods that had ended by then, whose records cannot be of this grant.
     doubted: bool = False
 
@@ -30,19 +31,19 @@ class KubeletHolds:
     def __init__(self, saved: Iterable[Record], kubelet_start: int | None) -> None:
         self.records = list(saved)
         self.kubelet_start = kubelet_start  # Of the kubelet that wrote them.
-        self.stamp: Stamp = (0, 0, 0)  # Like no file's, and not like a missing file's either.
+        self.stamp: Stamp | None = Stamp(0, 0, 0)  # Like no file's, and not like a missing file's either.
         self.damage: str | None = None  # Why the checkpoint cannot be read.
         self.ended: frozenset[str] = frozenset()  # Pods whose records no longer hold.
         self.aliases: dict[tuple[str, str], Keys] = {}  # What each ID that the kubelet has held stands for.
         self._pending: dict[tuple[str, str], _Pending] = {}
         self._folder_due: dict[str, float] = {}
         self._admitting: dict[str, list[str]] = {}
-        self._admitting_since: tuple[Stamp, float] = (None, 0)
+        self._admitting_since: tuple[Stamp | None, float] = (None, 0)
 
     def load(
         self,
         checkpoint: Checkpoint | None,
-        stamp: Stamp,
+        stamp: Stamp | None,
         catalogue: Catalogue,
         written: float,
         kubelet_start: int | None = None,

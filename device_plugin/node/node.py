@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 import msgspec
 
 from device_plugin.config.schema import Config
-from device_plugin.host import checkpoint, kubelet
+from device_plugin.host import checkpoint, files, kubelet
 from device_plugin.model.errors import Refusal
 from device_plugin.model.grant import Grant
 from device_plugin.model.holds import Claim, CpuRequest, Pin, Pod
@@ -252,11 +252,11 @@ class Node:
 
     def _read_checkpoint(self) -> None:
         holds = self._ledger.kubelet
-        if checkpoint.stamp(self._checkpoint) == holds.stamp:
+        if files.stamp(self._checkpoint) == holds.stamp:
             return
         with self._reading:
             # Stamp before reading: a write in between then costs one more read, and hides nothing.
-            stamp = checkpoint.stamp(self._checkpoint)
+            stamp = files.stamp(self._checkpoint)
             try:
                 found, damage = checkpoint.read(self.paths.checkpoint), None
             except checkpoint.DamagedCheckpoint as error:
@@ -264,9 +264,9 @@ class Node:
                 damage = (
                     f"{self._checkpoint} is damaged ({error}). The kubelet rewrites it after our next list."
                 )
-            written = self._clock() - max(0, time.time() - stamp[1] / 1e9) if stamp else 0
+            written = self._clock() - max(0, time.time() - stamp.mtime_ns / 1e9) if stamp else 0
             folders = kubelet.pod_folders(self.paths)
-            kubelet_start = checkpoint.writer_start(self.paths.checkpoint, stamp)
+            kubelet_start = checkpoint.writer_start(self.paths, stamp)
             with self._changing() as ledger:
                 if damage and not holds.damage:
                     ledger.resends.update(ledger.offered_ids.keys())

@@ -4,7 +4,7 @@ import threading
 import time
 
 from device_plugin.config.schema import Config
-from device_plugin.host import checkpoint, kubelet
+from device_plugin.host import files, kubelet
 from device_plugin.host.nvidia.driver import NvidiaDriver
 from device_plugin.model.errors import UserError
 from device_plugin.model.host import Host
@@ -141,8 +141,8 @@ class Scanner:
         if not self._config.cpu.enabled and self._config.placement != "spread":
             return
         paths = self._node.paths
-        marks = paths.device_plugin_dir / "kubelet.sock", paths.kubelet_dir / "cpu_manager_state"
-        if (run := [checkpoint.stamp(path) for path in marks]) != self._kubelet_run:
+        marks = paths.kubelet_socket, paths.kubelet_dir / "cpu_manager_state"
+        if (run := [files.stamp(path) for path in marks]) != self._kubelet_run:
             self._kubelet_run = run
             self._node.set_kubelet(
                 kubelet.read_settings(paths), kubelet.cpu_manager_policy(paths) == "static"

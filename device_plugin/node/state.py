@@ -126,7 +126,7 @@ def decode(data: bytes, source: object = "the state file") -> State:
 
 def for_this_boot(state: State, paths: Paths) -> State:
     """Forget what a reboot has made untrue."""
-    boot_id = files.read_text(paths.host_root / "proc/sys/kernel/random/boot_id")
+    boot_id = files.boot_id(paths.host_root)
     if boot_id == state.boot_id:
         return state
     try:

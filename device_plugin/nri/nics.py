@@ -12,7 +12,7 @@ import msgspec
 
 from device_plugin.host import netlink, pci
 from device_plugin.host.atomic import replace_file
-from device_plugin.host.files import read_text
+from device_plugin.host.files import boot_id, read_text
 from device_plugin.host.netns import find_netns, is_own_netns
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import NicMove
@@ -46,7 +46,7 @@ class Nics:
         self._post_event = post_event
         self._wake = wake
         self._file = node.paths.state_dir / "moved-nics.json"
-        self._boot = read_text(self._root / "proc/sys/kernel/random/boot_id")
+        self._boot = boot_id(self._root)
         self._moved = self._load()  # By device key. Replaced whole, so that any thread may read it.
         self._retries: dict[str, tuple[float, float]] = {}  # By key: the first failure, and the next try.
         self._worker = ThreadPoolExecutor(1, "nri-nics")

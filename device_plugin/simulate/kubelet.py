@@ -46,7 +46,7 @@ class Kubelet(api_pb2_grpc.RegistrationServicer):
         for stale in folder.glob("*.sock"):
             stale.unlink(missing_ok=True)
         self._server = sockets.Server(
-            folder / "kubelet.sock",
+            self.paths.kubelet_socket,
             lambda server: api_pb2_grpc.add_RegistrationServicer_to_server(self, server),
         )
 

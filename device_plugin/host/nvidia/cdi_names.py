@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from device_plugin.host.files import below, list_names
-from device_plugin.host.nvidia import procfs, specs, toolkit
+from device_plugin.host.files import below, list_names, stamp
+from device_plugin.host.nvidia import specs, toolkit
 from device_plugin.host.nvidia.library import OPERATOR_ROOT
 
 RETRY_SECONDS = 30.0  # Finds a toolkit that is installed later, without running a failing one often.
@@ -69,7 +69,7 @@ class CdiNames:
 
     def _files(self) -> dict[Path, object]:
         paths = [path for folder in self._folders for path in specs.spec_files(folder)]
-        return {path: stamp for path in paths if (stamp := procfs.stamp(path))}
+        return {path: version for path in paths if (version := stamp(path))}
 
     def _search(self, question: Question) -> None:
         try:
@@ -78,7 +78,7 @@ class CdiNames:
                 self._root, self._cdi_dir, question.driver_root, question.needs, write=self._write
             )
             own = self._cdi_dir / toolkit.OWN_FILE  # Our own writing is no news.
-            files = {path: stamp for path, stamp in (files | {own: procfs.stamp(own)}).items() if stamp}
+            files = {path: version for path, version in (files | {own: stamp(own)}).items() if version}
             self._result = _Result(question, files, names, time.monotonic())
         finally:
             self._working = False

@@ -1,12 +1,11 @@
 """What NVIDIA's kernel driver shows without any library."""
 
-import os
 import re
 from pathlib import Path
 
 import msgspec
 
-from device_plugin.host.files import list_names, read_text
+from device_plugin.host.files import list_names, read_text, stamp
 
 GPUS = "proc/driver/nvidia/gpus"
 _CAPABILITIES = "proc/driver/nvidia/capabilities"
@@ -64,15 +63,6 @@ def mig_instances(root: Path, minor: int | None) -> dict[str, object]:
         if gi.startswith("gi"):
             found += [gi, *(f"{gi}/{ci}" for ci in list_names(f"{folder}/{gi}") if ci.startswith("ci"))]
     return {name: stamp(f"{folder}/{name}/access") for name in found}
-
-
-def stamp(path: Path | str) -> tuple[int, int, int] | None:
-    """Return a value that differs once the file has been written or replaced."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def _fields(path: Path) -> dict[str, str]:

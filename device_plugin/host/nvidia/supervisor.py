@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from device_plugin.config.schema import Nvidia
-from device_plugin.host.files import list_names
+from device_plugin.host.files import list_names, stamp
 from device_plugin.host.nvidia import notices, procfs, xids
 from device_plugin.host.nvidia.cdi_names import CdiNames, Question
 from device_plugin.host.nvidia.children import Children
@@ -139,7 +139,7 @@ class Supervisor(threading.Thread):
         folder = self._root / procfs.GPUS
         bindings = {address: xids.binding(self._root, address) for address in list_names(folder)}
         stamps: dict[str, object] = {
-            address: (binding, procfs.stamp(folder / address / "information"))
+            address: (binding, stamp(folder / address / "information"))
             for address, binding in bindings.items()
         }
         if stamps == self._stamps:
