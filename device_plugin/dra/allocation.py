@@ -96,7 +96,7 @@ def _read(item: Json) -> Allocation:
 
 def to_claim(allocation: Allocation, snapshot: Snapshot, node_name: str) -> Claim:
     """Raise Refusal for a result that is not this node's. A device need not be on offer."""
-    offers = {offer.device.key: offer for offer in snapshot.inventory.offers}
+    offers = snapshot.inventory.offers_by_key
     earlier = snapshot.claims.get(allocation.uid)
     booked_replicas = {device.name: device.replica for device in earlier.devices} if earlier else {}
     devices, shares = [], []

@@ -33,8 +33,8 @@ def _attributes(name: str, inventory: Inventory) -> Json:
         found = cpu_devices.attributes_of(name, cpu_devices.cpus_of(name, inventory.cpus))
         del found["dra.cpu/numCPUs"]  # In the slice it leaves out reserved CPUs.
         return found
-    key, _ = names.device_of(name) or (None, None)
-    offer = next((offer for offer in inventory.offers if offer.device.key == key), None)
+    key, _ = names.device_of(name) or ("", None)
+    offer = inventory.offers_by_key.get(key)
     return attributes.of_offer(offer)["attributes"] if offer else {}
 
 

@@ -22,7 +22,7 @@ class DevicePool:
         holds = HoldIndex(snapshot.holds)
         shown = set()
         for offer, id in snapshot.claimable:
-            own = offer.device.key, id if offer.shared else None
+            own = offer.device.key, offer.replica(id)
             # The scheduler counts claims by name, so it misses one from before a device was split.
             if all((hold.key, hold.shared_as) == own for hold in holds.against(*own)):
                 shown.add((offer.resource, id))

@@ -33,7 +33,7 @@ def entries(claim: Claim) -> dict[str, ClaimedDevice | Share]:
 
 
 def for_claim(claim: Claim, inventory: Inventory, *, simulated: bool) -> Edits:
-    offers = {offer.device.key: offer for offer in inventory.offers}
+    offers = inventory.offers_by_key
     grants: dict[str, Grant] = {}
     by_request: dict[str, list[Grant]] = {}
     missing = []

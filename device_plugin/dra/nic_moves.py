@@ -39,7 +39,7 @@ class _Parameters(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 def plan(allocation: Allocation, snapshot: Snapshot) -> tuple[NicMove, ...]:
     """Raise Refusal for a config or a move that cannot be honoured."""
-    offers = {offer.device.key: offer for offer in snapshot.inventory.offers}
+    offers = snapshot.inventory.offers_by_key
     moves, unmoved = [], []
     for result in allocation.results:
         wish = _wish(allocation, result)

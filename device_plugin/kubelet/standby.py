@@ -53,8 +53,10 @@ def _would_give_twice(rival: Rival, snapshot: Snapshot) -> bool:
 
 def _families(snapshot: Snapshot) -> dict[str, str]:
     """A resource that is no longer offered is still listed while a pod holds some of it."""
-    family = {device.key: device.family for device in snapshot.inventory.devices}
+    devices = snapshot.inventory.devices_by_key
     held = {
-        hold.resource: family[hold.key] for hold in snapshot.holds if hold.resource and hold.key in family
+        hold.resource: devices[hold.key].family
+        for hold in snapshot.holds
+        if hold.resource and hold.key in devices
     }
     return held | {offer.resource: offer.device.family for offer in snapshot.inventory.offers}

@@ -1,5 +1,8 @@
 """What a host has, and what the config makes of it."""
 
+import functools
+from collections.abc import Mapping
+
 import msgspec
 
 from device_plugin.model.cpus import Cpu, NumaNode
@@ -23,8 +26,17 @@ class Offer(msgspec.Struct, frozen=True, kw_only=True):
     def shared(self) -> bool:
         return len(self.ids) > 1
 
+    @property
+    def numa_hint(self) -> int | None:
+        """The NUMA node that the kubelet is told."""
+        return None if self.hide_topology else self.device.location.numa_node
 
-class Inventory(msgspec.Struct, frozen=True, kw_only=True):
+    def replica(self, id: str) -> str | None:
+        """Return the share that one of its IDs stands for, or None for the whole device."""
+        return id if self.shared else None
+
+
+class Inventory(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     numa_nodes: tuple[NumaNode, ...] = ()
     cpus: tuple[Cpu, ...] = ()
     devices: tuple[Device, ...] = ()  # Offered or not, in order of PCI address.
@@ -35,3 +47,16 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
     notices: tuple[str, ...] = ()  # What the operator should know, such as a missing NVML.
     labels: dict[str, str] = {}  # Node labels that a family asks for, such as its NVLink domain.
     imex_major: int | None = None  # Of the IMEX channels, where they are turned on and the driver has them.
+
+    @functools.cached_property
+    def devices_by_key(self) -> Mapping[str, Device]:
+        return {device.key: device for device in self.devices}
+
+    @functools.cached_property
+    def offers_by_key(self) -> Mapping[str, Offer]:
+        return {offer.device.key: offer for offer in self.offers}
+
+    @property
+    def nodes_with_cpus(self) -> int:
+        """How many NUMA nodes a device can report."""
+        return sum(bool(node.cpus) for node in self.numa_nodes)

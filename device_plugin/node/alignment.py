@@ -8,9 +8,10 @@ import msgspec
 
 from device_plugin.model.cpus import format_list
 from device_plugin.model.device import Device
-from device_plugin.model.holds import Claim
+from device_plugin.model.holds import Claim, Hold
 from device_plugin.model.inventory import Inventory
 from device_plugin.node.snapshot import Snapshot
+from device_plugin.placement.score import island_of
 
 Place = Callable[[Device], Hashable]
 
@@ -26,7 +27,7 @@ class Container(msgspec.Struct, frozen=True, kw_only=True):
     prepared: bool  # False while one of its claims is allocated but not yet prepared.
 
 
-class _Share(msgspec.Struct):
+class _Holding(msgspec.Struct):
     keys: set[str] = set()
     cpus: set[int] = set()
     prepared: bool = True
@@ -35,13 +36,13 @@ class _Share(msgspec.Struct):
 def containers(snapshot: Snapshot) -> list[Container]:
     """Judge every container that holds a device or an exclusive CPU."""
     judge = Judge(snapshot.inventory, snapshot.cpus.online - snapshot.cpus.reserved)
-    devices = {device.key: device for device in snapshot.inventory.devices}
+    devices = snapshot.inventory.devices_by_key
     found = []
-    for (pod_uid, name), share in _shares(snapshot).items():
-        held = [devices[key] for key in sorted(share.keys) if key in devices]
+    for (pod_uid, name), holding in _holdings(snapshot).items():
+        held = [devices[key] for key in sorted(holding.keys) if key in devices]
         cards = tuple(device for device in held if device.kind != "nic")
         nics = tuple(device for device in held if device.kind == "nic")
-        problems = tuple(judge.problems(cards, nics, frozenset(share.cpus)))
+        problems = tuple(judge.problems(cards, nics, frozenset(holding.cpus)))
         knowable = len(snapshot.inventory.numa_nodes) < 2 or None not in map(_numa_node, held)
         found.append(
             Container(
@@ -49,36 +50,40 @@ def containers(snapshot: Snapshot) -> list[Container]:
                 name=name,
                 cards=cards,
                 nics=nics,
-                cpus=frozenset(share.cpus),
+                cpus=frozenset(holding.cpus),
                 problems=problems,
                 aligned=False if problems else knowable or None,
-                prepared=share.prepared,
+                prepared=holding.prepared,
             )
         )
     return found
 
 
-def claim_users(snapshot: Snapshot, claim: Claim, pod_uid: str) -> list[str | None]:
-    """Return the pod's containers that use the claim, or one None where they are not known."""
+def users_of(snapshot: Snapshot, hold: Hold, pod_uid: str) -> list[str | None]:
+    """Return the pod's containers that have the device, or one None where they are not known."""
+    return _claim_users(snapshot, hold.claim, pod_uid) if hold.claim else [hold.container]
+
+
+def _claim_users(snapshot: Snapshot, claim: Claim, pod_uid: str) -> list[str | None]:
     pod = snapshot.pods.get(pod_uid)
     return [name for name, claims in (pod.claims if pod else {}).items() if claim.name in claims] or [None]
 
 
-def _shares(snapshot: Snapshot) -> dict[tuple[str, str | None], _Share]:
-    shares: dict[tuple[str, str | None], _Share] = {}
+def _holdings(snapshot: Snapshot) -> dict[tuple[str, str | None], _Holding]:
+    holdings: dict[tuple[str, str | None], _Holding] = {}
     for hold in snapshot.holds:
         for uid in hold.pod_uids:
-            for name in claim_users(snapshot, hold.claim, uid) if hold.claim else [hold.container]:
-                share = shares.setdefault((uid, name), _Share())
-                share.keys.add(hold.key)
-                share.prepared &= hold.claim is None or hold.claim.uid in snapshot.claims
+            for name in users_of(snapshot, hold, uid):
+                holding = holdings.setdefault((uid, name), _Holding())
+                holding.keys.add(hold.key)
+                holding.prepared &= hold.claim is None or hold.claim.uid in snapshot.claims
     for claim in snapshot.claims.values():
         for uid, cpus in itertools.product(claim.pods, claim.cpus.values()):
-            for name in claim_users(snapshot, claim, uid):
-                shares.setdefault((uid, name), _Share()).cpus.update(cpus)
+            for name in _claim_users(snapshot, claim, uid):
+                holdings.setdefault((uid, name), _Holding()).cpus.update(cpus)
     for pin in snapshot.pins:
-        shares.setdefault((pin.pod_uid, pin.container), _Share()).cpus.update(pin.cpus)
-    return shares
+        holdings.setdefault((pin.pod_uid, pin.container), _Holding()).cpus.update(pin.cpus)
+    return holdings
 
 
 class Judge:
@@ -125,12 +130,12 @@ class Judge:
 
 
 def _scattered(noun: str, chosen: Sequence[Device], pool: Sequence[Device]) -> Iterator[str]:
-    islands = set(map(_island, chosen))
+    islands = set(map(island_of, chosen))
     if any(device.island for device in pool):
-        if len(islands) > (needed := _fewest(len(chosen), Counter(map(_island, pool)).values())):
+        if len(islands) > (needed := _fewest(len(chosen), Counter(map(island_of, pool)).values())):
             yield f"its {len(chosen)} {noun} span {len(islands)} fabric islands, and would fit in {needed}"
         else:  # Staying on the fabric comes first, even where it crosses NUMA nodes.
-            pool = [device for device in pool if _island(device) in islands]
+            pool = [device for device in pool if island_of(device) in islands]
     nodes = set(map(_numa_node, chosen))
     room = Counter(device.location.numa_node for device in pool if device.location.numa_node is not None)
     if None not in nodes and len(nodes) > (needed := _fewest(len(chosen), room.values())):
@@ -167,10 +172,6 @@ def _fewest(count: int, rooms: Iterable[int]) -> int:
 
 def _numa_node(device: Device) -> int | None:
     return device.location.numa_node
-
-
-def _island(device: Device) -> str:
-    return device.island or device.address
 
 
 def _nodes(nodes: Iterable[int | None]) -> str:

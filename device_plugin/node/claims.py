@@ -67,10 +67,10 @@ def variables_left_to_nri(claim: Claim, snapshot: Snapshot) -> frozenset[str]:
     if not users or not all(pods):
         return frozenset()
     names: dict[tuple[str, str | None], set[str]] = {user: set() for user in users}
-    if limits := [h for h in snapshot.holds if h.pod_uids and (h.pod_uids[0], h.container) in names]:
-        grants = {offer.device.key: offer.grant for offer in snapshot.inventory.offers}
-        for hold in (hold for hold in limits if hold.key in grants):
-            names[hold.pod_uids[0], hold.container].update(grants[hold.key].env)
+    offers = snapshot.inventory.offers_by_key
+    for hold in snapshot.holds:
+        if hold.pod_uids and (user := (hold.pod_uids[0], hold.container)) in names and hold.key in offers:
+            names[user].update(offers[hold.key].grant.env)
     return frozenset(set.intersection(*names.values()))
 
 

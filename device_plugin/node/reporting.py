@@ -26,7 +26,7 @@ from device_plugin.node.view import HoldIndex
 def report(snapshot: Snapshot, paths: Paths) -> Report:
     names = _PodNames(snapshot, paths)
     holds = HoldIndex(snapshot.holds)
-    offers = {offer.device.key: offer for offer in snapshot.inventory.offers}
+    offers = snapshot.inventory.offers_by_key
     containers = [
         ContainerReport(
             pod=names[each.pod_uid],
@@ -89,7 +89,7 @@ def _device(
 ) -> DeviceReport:
     state, reason = _state(snapshot, device, offer)
     ids = offer.ids if offer else ()
-    free = sum(not holds.against(device.key, id if len(ids) > 1 else None) for id in ids)
+    free = sum(not holds.against(device.key, offer.replica(id)) for id in ids) if offer else 0
     holders = (
         holder for hold in holds.against(device.key, None) for holder in _holders(snapshot, hold, names)
     )
@@ -127,5 +127,5 @@ def _holders(snapshot: Snapshot, hold: Hold, names: _PodNames) -> Iterator[Holde
     if not hold.pod_uids:
         yield Holder(pod=None, container=None, api=hold.api, claim=claim)
     for uid in hold.pod_uids:
-        for container in alignment.claim_users(snapshot, hold.claim, uid) if hold.claim else [hold.container]:
+        for container in alignment.users_of(snapshot, hold, uid):
             yield Holder(pod=names[uid], container=container, api=hold.api, claim=claim)

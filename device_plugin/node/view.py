@@ -64,9 +64,9 @@ class View:
                 self.kubelet_ids.setdefault(hold.resource, {}).setdefault(hold.id, []).append(hold)
         self._open_ids: dict[str, frozenset[str]] = {}
 
-    def rivals(self, offer: Offer, id: str) -> list[Hold]:
+    def _in_the_way(self, offer: Offer, id: str) -> list[Hold]:
         """Return the holds that the kubelet would not see as being on this ID."""
-        holds = self.holds.against(offer.device.key, id if offer.shared else None)
+        holds = self.holds.against(offer.device.key, offer.replica(id))
         return [hold for hold in holds if (hold.resource, hold.id) != (offer.resource, id)]
 
     def open_ids(self, resource: str) -> frozenset[str]:
@@ -75,7 +75,7 @@ class View:
             self._open_ids[resource] = frozenset(
                 id
                 for id, offer in self._catalogue.pools.get(resource, {}).items()
-                if offer.device.key not in self.withheld and not self.rivals(offer, id)
+                if offer.device.key not in self.withheld and not self._in_the_way(offer, id)
             )
         return self._open_ids[resource]
 
@@ -106,7 +106,7 @@ class View:
             for offer in self._catalogue.inventory.offers
             if offer.device.key not in self.withheld
             for id in offer.ids
-            if all(hold.claim for hold in self.holds.against(offer.device.key, id if offer.shared else None))
+            if all(hold.claim for hold in self.holds.against(offer.device.key, offer.replica(id)))
         )
 
     def taken(self, pending: Iterable[Hold], released_pods: Collection[str]) -> frozenset[str]:
@@ -126,4 +126,6 @@ class View:
 
     def _hint(self, key: str) -> int | None:
         device, offer = self._catalogue.devices.get(key), self._catalogue.offers.get(key)
-        return None if device is None or (offer and offer.hide_topology) else device.location.numa_node
+        if offer:
+            return offer.numa_hint
+        return device.location.numa_node if device else None

@@ -19,8 +19,8 @@ def merged_variables(container: Container, env: Mapping[str, str], snapshot: Sna
             sources.setdefault(hold.resource, []).append(hold.key)
     if len(sources) < 2:
         return {}
-    by_key = {offer.device.key: offer.grant for offer in snapshot.inventory.offers}
-    grants = [[by_key[key] for key in keys if key in by_key] for keys in sources.values()]
+    offers = snapshot.inventory.offers_by_key
+    grants = [[offers[key].grant for key in keys if key in offers] for keys in sources.values()]
     setters = Counter(name for source in grants for name in merge(source).env)
     return {
         name: value

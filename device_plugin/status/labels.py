@@ -28,7 +28,7 @@ def node_labels(inventory: Inventory) -> dict[str, str]:
         if None not in per_node:
             labels[f"{kind}.per-numa-node"] = str(max(per_node.values()))
     if kinds:
-        labels["numa-nodes"] = str(sum(bool(node.cpus) for node in inventory.numa_nodes) or 1)
+        labels["numa-nodes"] = str(inventory.nodes_with_cpus or 1)
     return {f"{DRIVER}/{name}": _legal(value) for name, value in labels.items()} | inventory.labels
 
 

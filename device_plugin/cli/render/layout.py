@@ -77,7 +77,7 @@ class Topology(Value, frozen=True, kw_only=True):
 
 
 def topology(inventory: Inventory) -> Topology:
-    offers = {offer.device.key: offer for offer in inventory.offers}
+    offers = inventory.offers_by_key
     return Topology(
         numa_nodes=tuple(
             ShownNode(id=node.id, socket=node.socket, cpus=format_list(node.cpus), distances=node.distances)

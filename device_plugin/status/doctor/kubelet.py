@@ -31,7 +31,7 @@ def _policy_findings(check: str, evidence: Evidence, policy: str) -> Iterator[Fi
             f"Set topologyManagerPolicy: none, or the policy option max-allowable-numa-nodes, {_RESTART}",
         )
     nodes = {offer.device.location.numa_node for offer in inventory.offers} - {None}
-    if config.api == "dra" or not nodes or sum(bool(node.cpus) for node in inventory.numa_nodes) < 2:
+    if config.api == "dra" or not nodes or inventory.nodes_with_cpus < 2:
         return  # No policy changes anything.
     if config.placement == "spread":
         if policy != "none":
