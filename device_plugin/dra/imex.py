@@ -8,9 +8,9 @@ from device_plugin.cluster.client import NODES, ApiError, Client, Json, path
 from device_plugin.cluster.watch import Backoff, Watch
 from device_plugin.dra import attributes, names
 from device_plugin.dra.publisher import MAX_DEVICES, Pools, Publisher
+from device_plugin.model.nvidia import DOMAIN_LABELS as LABELS
 from device_plugin.node.loop import Loop
 
-LABELS = ("nvidia.com/gpu.clusteruuid", "nvidia.com/gpu.cliqueid")
 CHANNELS = MAX_DEVICES  # A job takes one, and the largest domain has fewer nodes. So a pool is one slice.
 
 _CLUSTER_ROLES = "/apis/rbac.authorization.k8s.io/v1/clusterroles"

@@ -5,6 +5,9 @@ Times are the monotonic clock's, which all processes share until a reboot.
 
 import msgspec
 
+# The node labels that name an NVLink domain, in the order of `Card.clique`.
+DOMAIN_LABELS = ("nvidia.com/gpu.clusteruuid", "nvidia.com/gpu.cliqueid")
+
 
 class MigSlice(msgspec.Struct, frozen=True, kw_only=True):
     uuid: str

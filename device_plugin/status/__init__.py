@@ -1,0 +1,1 @@
+"""The operator's face: the report on status.sock, Events and labels, `doctor` and `capture`."""

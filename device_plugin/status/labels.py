@@ -5,13 +5,13 @@ from collections import Counter
 
 from device_plugin.model.device import Device
 from device_plugin.model.inventory import Inventory
+from device_plugin.model.nvidia import DOMAIN_LABELS
 from device_plugin.model.paths import DRIVER
 
 # Labels under these that the node no longer deserves are removed. The operator's dra.numa/config is not ours.
 OWNED_PREFIXES = (
     *(f"{DRIVER}/{name}" for name in ("gaudi.", "gpu.", "nic.", "numa-nodes")),
-    "nvidia.com/gpu.clusteruuid",
-    "nvidia.com/gpu.cliqueid",
+    *DOMAIN_LABELS,
 )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from device_plugin.config.schema import Config
+from device_plugin.host import pci
 from device_plugin.host.files import below
 from device_plugin.host.nvidia import procfs, xids
 from device_plugin.model.device import Device, Reading, address_order
@@ -17,7 +18,6 @@ RIVALS = r"nvidia\.com/(gpu|mig-).*|gpu\.nvidia\.com|nvidia-(gpu|mig-).*\.sock"
 WATCHED = (procfs.GPUS, "dev", "run/nvidia/driver/dev")
 
 _VENDOR = 0x10DE
-_DISPLAY_CLASS = 0x03
 _NVSWITCH_CLASS = 0x0680
 _RESOURCE = "nvidia.com/gpu"
 _VARIABLE = "NVIDIA_VISIBLE_DEVICES"
@@ -29,7 +29,7 @@ def discover(host: Host, config: Config, function: PciFunction) -> tuple[Device,
     if function.vendor not in (_VENDOR, None):
         return ()
     gpu = procfs.read_gpu(host.root, function.address)
-    if gpu is None and (function.vendor is None or (function.class_code or 0) >> 16 != _DISPLAY_CLASS):
+    if gpu is None and (function.vendor is None or pci.base_class(function) != pci.DISPLAY):
         return ()
     card = host.nvidia.cards.get(function.address)
     if card and (gpu is None or gpu.uuid not in (None, card.uuid)):

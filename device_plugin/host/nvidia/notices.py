@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from device_plugin.config.schema import Nvidia
-from device_plugin.model.nvidia import Card
+from device_plugin.model.nvidia import DOMAIN_LABELS, Card
 
 IMEX = "nvidia-caps-imex-channels"
 NO_IMEX = (
@@ -46,5 +46,4 @@ def domain_labels(cards: Iterable[Card]) -> tuple[dict[str, str], str | None]:
         return {}, f"The GPUs are in different NVLink domains ({names}), so the node is labelled with none."
     if not cliques:
         return {}, None
-    cluster, clique = cliques[0]
-    return {"nvidia.com/gpu.clusteruuid": cluster, "nvidia.com/gpu.cliqueid": str(clique)}, None
+    return dict(zip(DOMAIN_LABELS, map(str, cliques[0]), strict=True)), None

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 import yaml
 
+from device_plugin.host import pci
 from device_plugin.host.files import below, list_names
 from device_plugin.host.nvidia import procfs
 from device_plugin.model.paths import DRIVER
@@ -123,7 +124,7 @@ def _are_its_nodes(root: Path, nodes: Iterable[_Entry], need: Need) -> bool:
             given.add(match[0])
             if node.major == _GPU_MAJOR and (node.minor or 0) != int(match[1]):
                 return False
-        drm = root / "sys/bus/pci/devices" / need.address / "drm" / os.path.basename(node.path)
+        drm = f"{pci.folder_of(root, need.address)}/drm/{os.path.basename(node.path)}"
         if node.path.startswith("/dev/dri/") and not os.path.exists(drm):
             return False
     return given == need.nodes

@@ -1,8 +1,7 @@
 """Saves a host's facts: whatever the real discovery and health code looks at, less what names the machine."""
 
 import contextlib
-import threading
-import time
+import functools
 from pathlib import Path
 
 import msgspec
@@ -15,6 +14,7 @@ from device_plugin.host.scan import read_host
 from device_plugin.model.device import Device
 from device_plugin.model.host import Host
 from device_plugin.model.nvidia import NvidiaReport
+from device_plugin.node.guard import Guard
 from device_plugin.node.inventory import inventory
 from device_plugin.status.capture.recorder import Recorder
 from device_plugin.status.capture.redaction import redact
@@ -49,9 +49,5 @@ def _look_at_health(host: Host, devices: tuple[Device, ...]) -> None:
         with contextlib.suppress(OSError):
             FAMILIES[device.family].health(host, device, {})
 
-    threads = [threading.Thread(target=look, args=[d], daemon=True) for d in devices if not d.unusable]
-    for thread in threads:
-        thread.start()
-    deadline = time.monotonic() + HEALTH_SECONDS
-    for thread in threads:
-        thread.join(max(0, deadline - time.monotonic()))
+    looks = {device.key: functools.partial(look, device) for device in devices if not device.unusable}
+    Guard[None](HEALTH_SECONDS).run(looks)

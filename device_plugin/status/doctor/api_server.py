@@ -42,8 +42,6 @@ def _keeps_shared_devices(client: Client, node_name: str) -> bool | None:
         },
     }
     try:
-        return (
-            "allowMultipleAllocations" in client.create(f"{SLICES}?dryRun=All", trial)["spec"]["devices"][0]
-        )
+        return "allowMultipleAllocations" in client.create(SLICES, trial, dry_run=True)["spec"]["devices"][0]
     except (ApiError, LookupError):
         return None

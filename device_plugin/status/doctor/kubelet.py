@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from device_plugin.placement.admission import MAX_NUMA_NODES
 from device_plugin.status.doctor.evidence import Evidence, Finding
 
-MOST_NUMA_NODES = 8  # The kubelet's default limit under every policy but none.
 _RESTART = "in the kubelet's config, and restart the kubelet."
 
 
@@ -22,12 +22,12 @@ def topology_manager(evidence: Evidence) -> Iterator[Finding]:
 
 def _policy_findings(check: str, evidence: Evidence, policy: str) -> Iterator[Finding]:
     inventory, config = evidence.inventory, evidence.config
-    if policy != "none" and len(inventory.numa_nodes) > MOST_NUMA_NODES:
+    if policy != "none" and len(inventory.numa_nodes) > MAX_NUMA_NODES:
         yield Finding(
             check,
             "warning",
             f"The host has {len(inventory.numa_nodes)} NUMA nodes, and under {policy} the kubelet starts "
-            f"with at most {MOST_NUMA_NODES} unless it is told otherwise.",
+            f"with at most {MAX_NUMA_NODES} unless it is told otherwise.",
             f"Set topologyManagerPolicy: none, or the policy option max-allowable-numa-nodes, {_RESTART}",
         )
     nodes = {offer.device.location.numa_node for offer in inventory.offers} - {None}
