@@ -2,8 +2,6 @@
 
 import contextlib
 import logging
-import os
-import socket
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +11,7 @@ import grpc
 import msgspec
 
 from device_plugin import __version__
+from device_plugin.host.kubelet import default_node_name, is_in_pod
 from device_plugin.kubelet.face import KubeletFace
 from device_plugin.model.errors import UserError
 from device_plugin.model.paths import Paths
@@ -92,7 +91,7 @@ def _parts(options: Options, node: Node, scanner: Scanner) -> Iterator[Part]:
     from device_plugin.dra.face import DraFace
     from device_plugin.status.announcer import Announcer
 
-    link = NodeLink(client, options.node_name or socket.gethostname().lower(), node)
+    link = NodeLink(client, options.node_name or default_node_name(), node)
     yield link
     yield NriFace(node, post_event=link.post_pod_event)
     yield DraFace(node, link, interceptors)
@@ -100,7 +99,7 @@ def _parts(options: Options, node: Node, scanner: Scanner) -> Iterator[Part]:
 
 
 def _has_api_server(options: Options) -> bool:
-    return bool(options.kubeconfig or (options.in_cluster and "KUBERNETES_SERVICE_HOST" in os.environ))
+    return bool(options.kubeconfig or (options.in_cluster and is_in_pod()))
 
 
 def _connect(options: Options, node: Node) -> "Client | None":

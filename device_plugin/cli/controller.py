@@ -1,11 +1,11 @@
 """`controller`: publishes the pools of IMEX channels."""
 
-import os
 from pathlib import Path
 
 import click
 
 from device_plugin.cli import logs, options
+from device_plugin.host.kubelet import is_in_pod
 from device_plugin.model.errors import UserError
 
 
@@ -17,7 +17,7 @@ from device_plugin.model.errors import UserError
 @options.log_format
 def command(kubeconfig: Path | None, owner: str | None, log_format: str) -> None:
     """Publish one pool of IMEX channels for each NVLink domain. Run one in the cluster."""
-    if kubeconfig is None and "KUBERNETES_SERVICE_HOST" not in os.environ:
+    if kubeconfig is None and not is_in_pod():
         raise UserError("the controller needs the API server. Run it in a pod, or pass --kubeconfig.")
     logs.set_up(log_format)
     stop = logs.stop_on_signal()

@@ -1,7 +1,6 @@
 """`doctor`: what is misconfigured on this node, and how to fix it."""
 
 import os
-import socket
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from device_plugin.model.paths import Paths
 from device_plugin.model.report import Report
 from device_plugin.node.config_file import ConfigFile
 from device_plugin.node.inventory import inventory
+from device_plugin.placement.reasons import count
 from device_plugin.status.client import ask
 from device_plugin.status.doctor import examine
 from device_plugin.status.doctor.evidence import Evidence, Finding
@@ -30,7 +30,7 @@ ERRORS, ONLY_WARNINGS = 1, 3  # Exit statuses. Click uses 2 for a wrong flag.
 
 
 @click.command("doctor")
-@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@options.text_or_json
 @options.config
 @options.host_root
 @options.kubelet_dir
@@ -49,18 +49,18 @@ def command(
     config, host_root = ConfigFile(config_file).current, where.pop("host_root")
     with hostview.opened(host_root) as root:
         evidence = _on_the_node(Paths(host_root=root, **where), config, captured=host_root.is_file())
-    if kubeconfig or "KUBERNETES_SERVICE_HOST" in os.environ:
+    if kubeconfig or kubelet.is_in_pod():
         from device_plugin.cluster.client import connect
         from device_plugin.status.doctor.api_server import ask_cluster
 
-        cluster = ask_cluster(connect(kubeconfig), node_name or socket.gethostname().lower())
+        cluster = ask_cluster(connect(kubeconfig), node_name or kubelet.default_node_name())
         evidence = msgspec.structs.replace(evidence, cluster=cluster, cluster_failed=isinstance(cluster, str))
     findings = examine(evidence)
     levels = Counter(finding.level for finding in findings)
     if output == "json":
         text.print_json({"errors": levels["error"], "warnings": levels["warning"], "findings": findings})
     else:
-        summary = f"{text.counted(levels['error'], 'error')}, {text.counted(levels['warning'], 'warning')}."
+        summary = f"{count(levels['error'], 'error')}, {count(levels['warning'], 'warning')}."
         text.print_lines([*_lines(findings), "", summary])
     raise SystemExit(ERRORS if levels["error"] else ONLY_WARNINGS if levels["warning"] else 0)
 

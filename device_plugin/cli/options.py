@@ -52,3 +52,6 @@ kubeconfig = _path(
 log_format = option(
     "--log-format", type=click.Choice(["text", "json"]), default="text", help="The form of the log."
 )
+text_or_json = click.option(
+    "-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True
+)

@@ -10,6 +10,7 @@ import msgspec
 
 from device_plugin.cli import options
 from device_plugin.cli.hostview import load
+from device_plugin.cli.render import text
 from device_plugin.config.reader import did_you_mean
 from device_plugin.config.schema import Address, normal_address
 from device_plugin.model.errors import UserError
@@ -42,7 +43,7 @@ from device_plugin.placement.reasons import name_nodes
     show_default=True,
     help="The kubelet's cpuManagerPolicy.",
 )
-@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@options.text_or_json
 @options.host_root
 @options.config
 def command(
@@ -81,10 +82,9 @@ def command(
     if result.cpu and not request.static_cpus and not config.cpu.enabled:
         result.cpu.why.append("The container gets them only if the config has cpu.enabled: true.")
     if output == "json":
-        click.echo(msgspec.json.format(msgspec.json.encode(result)))
+        text.print_json(result)
     else:
-        for line in _lines(result):
-            click.echo("".join(char if char.isprintable() else "?" for char in line))
+        text.print_lines(_lines(result))
 
 
 def _parse_counts(requests: Sequence[str]) -> dict[str, int]:

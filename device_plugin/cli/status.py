@@ -15,7 +15,7 @@ _ALIGNED = {True: "yes", False: "NO", None: "unknown"}
 
 
 @click.command("status")
-@click.option("-o", "--output", type=click.Choice(["text", "json"]), default="text", show_default=True)
+@options.text_or_json
 @options.kubelet_dir
 def command(output: str, kubelet_dir: Path) -> None:
     """Show each device's health and holder, and whether each container is aligned.
@@ -33,7 +33,7 @@ def command(output: str, kubelet_dir: Path) -> None:
 
 def _devices(report: Report) -> Iterator[str]:
     if not report.devices:
-        yield "This host has no accelerator and no RDMA NIC."
+        yield text.NO_DEVICES
         return
     rows, notes = [["DEVICE", "RESOURCE", "NUMA", "STATE", "HELD BY"]], [""]
     for device in sorted(report.devices, key=lambda device: (device.resource is None, device.resource)):

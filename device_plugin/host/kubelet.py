@@ -41,6 +41,16 @@ class _PreparedClaims(msgspec.Struct):
     ClaimInfoStateList: list[_PreparedClaim] | None = None
 
 
+def is_in_pod() -> bool:
+    """The kubelet gives every container the API server's address."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def default_node_name() -> str:
+    """Return what a kubelet with no --hostname-override calls its node."""
+    return os.uname().nodename.lower()
+
+
 def drivers_with_claims(paths: Paths) -> set[str]:
     """Return the DRA drivers of the claims that the kubelet has yet to unprepare."""
     try:

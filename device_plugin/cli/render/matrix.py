@@ -22,7 +22,7 @@ def matrix(host: Topology) -> Iterator[str]:
     cards = grouped(host.devices, lambda device: device.address).values()
     devices = sorted((parts[0] for parts in cards), key=lambda device: device.kind == "nic")
     if not devices:
-        yield "This host has no accelerator and no RDMA NIC."
+        yield text.NO_DEVICES
         return
     groups: dict[str, Group]
     if len(devices) <= MOST_SINGLE:

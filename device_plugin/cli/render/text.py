@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import click
 import msgspec
 
+NO_DEVICES = "This host has no accelerator and no RDMA NIC."
+
 Row = Sequence[str]
 
 
@@ -44,10 +46,6 @@ def notices(texts: Sequence[str]) -> Iterator[str]:
         yield from ("", "Notices:")
     for text in texts:
         yield from wrapped(text, "  - ")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def shortened(text: str, most: int) -> str:

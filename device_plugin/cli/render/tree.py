@@ -25,7 +25,7 @@ def tree(host: Topology) -> Iterator[str]:
         yield from text.wrapped(branch.device.reason or "", f"{below}  ")
     if lines:
         yield ""
-    found = f"{host.summary()}." if host.devices else "This host has no accelerator and no RDMA NIC."
+    found = f"{host.summary()}." if host.devices else text.NO_DEVICES
     yield from text.wrapped(found)
     told = tuple(f"{device.address} is not offered" for device in host.devices if device.reason)
     yield from text.notices([notice for notice in host.notices if not notice.startswith(told)])
