@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 
 from device_plugin.cluster.client import Json
-from device_plugin.model.holds import Pod, Wish
+from device_plugin.model.holds import Limits, Pod
 
 _MIRROR = "kubernetes.io/config.mirror"
 
@@ -39,18 +39,18 @@ def read_pod(item: Json) -> PodObject:
         finished=status.get("phase") in ("Succeeded", "Failed"),
         deleting=bool(metadata.get("deletionTimestamp")),
         claims={container: tuple(dict.fromkeys(used)) for container, used in claims.items()},
-        wishes=tuple(_wishes(spec)),
+        limits=tuple(_limits(spec)),
     )
     return PodObject(pod=pod, api_uid=metadata["uid"], claim_names=frozenset(claim_names))
 
 
-def _wishes(spec: Json) -> Iterator[Wish]:
+def _limits(spec: Json) -> Iterator[Limits]:
     for section in ("initContainers", "containers"):
         for container in spec.get(section, ()):
             limits = container.get("resources", {}).get("limits", {})
             if resources := tuple(name for name, count in limits.items() if "/" in name and count != "0"):
                 ends = section == "initContainers" and container.get("restartPolicy") != "Always"
-                yield Wish(container["name"], resources, hands_on=ends)
+                yield Limits(container["name"], resources, hands_on=ends)
 
 
 def _kubelet_uid(metadata: Json) -> str:

@@ -7,7 +7,7 @@ lands, no spec names a device that the ledger could give to another.
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -21,11 +21,11 @@ from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Claim, CpuRequest
 from device_plugin.model.inventory import Inventory
 from device_plugin.node.claims import variables_left_to_nri
-from device_plugin.node.cpus import NO_NRI
+from device_plugin.node.cpus import TURN_NRI_ON
 from device_plugin.node.node import Node
 from device_plugin.node.snapshot import Snapshot
 
-NIC_NEEDS_NRI = NO_NRI.replace("pin the CPUs", "move the NIC")
+NIC_NEEDS_NRI = f"NRI is not connected, so nothing could move the NIC. {TURN_NRI_ON}"
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Preparer:
 
     def prepare(self, allocation: Allocation) -> tuple[Claim, Edits]:
         """Return once the claim is saved and its spec is written, or raise Refusal."""
-        specs.path_of(self._node.paths.cdi_dir, allocation.uid)
+        specs.check_uid(allocation.uid)
         with self._lock:
             snapshot = self._node.snapshot()
             claim = allocations.to_claim(allocation, snapshot, self._node_name)
@@ -67,12 +67,15 @@ class Preparer:
             raise Refusal(written.missing[0])
         return booked, written
 
-    def unprepare(self, uid: str, only_if: Callable[[Claim], bool] | None = None) -> None:
+    def unprepare(self, uid: str) -> None:
         with self._lock:
-            claim = self._node.snapshot().claims.get(uid)
-            if only_if and not (claim and only_if(claim)):
-                return
             self._release(uid)
+
+    def unprepare_if_unchanged(self, claim: Claim) -> None:
+        """A prepare may have come since the caller found the claim deserted."""
+        with self._lock:
+            if self._node.snapshot().claims.get(claim.uid) == claim:
+                self._release(claim.uid)
 
     def set_pods(self, uid: str, pods: tuple[str, ...]) -> None:
         """The kubelet does not prepare a claim again for a further pod."""

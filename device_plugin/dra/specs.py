@@ -22,9 +22,14 @@ _UID = re.compile(r"[0-9A-Za-z]([-0-9A-Za-z]{0,126}[0-9A-Za-z])?")
 log = logging.getLogger(__name__)
 
 
-def path_of(cdi_dir: Path, uid: str) -> Path:
+def check_uid(uid: str) -> None:
+    """A UID becomes part of a file's name, so it must not lead out of the folder."""
     if not _UID.fullmatch(uid):
         raise Refusal(f"{uid[:80]!r} is not the UID of a claim")
+
+
+def path_of(cdi_dir: Path, uid: str) -> Path:
+    check_uid(uid)
     return cdi_dir / f"{_FILE_PREFIX}{uid}.json"
 
 

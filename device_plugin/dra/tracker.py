@@ -96,6 +96,7 @@ class Tracker:
         )
 
     def _read(self, wanted: dict[Name, frozenset[str]]) -> None:
+        """Fetch each claim that is not yet known to be reserved for all its users, less and less often."""
         for name, users in wanted.items():
             seen = self._seen.get(name)
             if seen and seen.users != users:
@@ -121,6 +122,7 @@ class Tracker:
             self._link.report("get resourceclaims", None)
 
     def _expect(self, users: dict[Name, frozenset[str]]) -> None:
+        """Tell the ledger of the claims that are allocated to this node's pods."""
         snapshot, expected = self._node.snapshot(), []
         for name, seen in self._seen.items():
             found = seen.allocation
@@ -134,10 +136,12 @@ class Tracker:
         self._node.set_expected_claims(expected)
 
     def _follow_pods(self, found: Allocation, snapshot: Snapshot) -> None:
+        """Add further pods to a prepared claim. One that serves a single pod passes on when that has gone."""
         claim = snapshot.claims.get(found.uid)
-        if claim is None or not (
-            new := [uid for uid in found.pods if uid in snapshot.pods and uid not in claim.pods]
-        ):
+        if claim is None:
+            return
+        new = [uid for uid in found.pods if uid in snapshot.pods and uid not in claim.pods]
+        if not new:
             return
         if not (claim.cpus or claim.nic_moves):
             # A pod that was deleted by force has left reservedFor, and may still run.
@@ -154,4 +158,4 @@ class Tracker:
             return
         found = seen.allocation
         if found is None or found.uid != claim.uid or not found.is_allocated:
-            self._preparer.unprepare(claim.uid, only_if=claim.__eq__)
+            self._preparer.unprepare_if_unchanged(claim)

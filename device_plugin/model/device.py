@@ -36,9 +36,7 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
     virtual: bool = False  # A virtual function, which may come and go without being a fault.
     resource: str | None = None  # Its resource when no pool selects it. None: it needs a pool.
     unusable: str | None = None  # Why no pool can offer it now, such as a missing driver.
-    uplink: bool = (
-        False  # It carries the node's own traffic, so only a pool that names its address offers it.
-    )
+    uplink: bool = False  # It carries the node's own traffic, so only a pool with its address offers it.
     replica_prefix: str | None = None  # Replica IDs are this and a number. None: the ID and "::".
     nodes: tuple[str, ...] = ()  # The device nodes that are its alone, as a container sees them.
     attributes: dict[str, int | str | bool] = {}  # Every other number and name, read from the kernel.

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 
-class Wish(msgspec.Struct, frozen=True):
+class Limits(msgspec.Struct, frozen=True):
     """The extended resources in one container's limits."""
 
     container: str
@@ -22,7 +22,7 @@ class Pod(msgspec.Struct, frozen=True, kw_only=True):
     finished: bool = False  # Its phase is Succeeded or Failed.
     deleting: bool = False
     claims: dict[str, tuple[str, ...]] = {}  # By container: the names of the ResourceClaims that it uses.
-    wishes: tuple[Wish, ...] = ()  # In the order in which the kubelet admits them.
+    limits: tuple[Limits, ...] = ()  # In the order in which the kubelet admits them.
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

@@ -15,11 +15,14 @@ from device_plugin.placement.cpus import choose_cpus
 def admit(ledger: Ledger, claim: Claim, cpu_requests: Sequence[CpuRequest]) -> Claim:
     """Return the claim as it is to be booked. A repeat keeps its CPUs and its record of the host's NICs."""
     earlier = ledger.claims.get(claim.uid)
-    if earlier and earlier.devices == claim.devices:
-        _check_cpus_can_be_pinned(ledger, cpu_requests)
+    is_repeat = earlier is not None and earlier.devices == claim.devices
+    if not is_repeat:
+        _check_devices(ledger, claim)
+    if cpu_requests:
+        _check_cpus_can_be_pinned(ledger)
+    if earlier and is_repeat:
         return msgspec.structs.replace(earlier, pods=claim.pods)
-    _check_devices(ledger, claim)
-    _check_cpus_can_be_pinned(ledger, cpu_requests)
+
     own = [device.key for device in claim.devices]
     near = _numa_nodes(ledger, own) or _numa_nodes(
         ledger, (hold.key for hold in ledger.view.holds.all if set(hold.pod_uids) & set(claim.pods))
@@ -37,7 +40,7 @@ def admit(ledger: Ledger, claim: Claim, cpu_requests: Sequence[CpuRequest]) -> C
 
 def choose_pin(ledger: Ledger, pod_uid: str, container: str, count: int, running_on: frozenset[int]) -> Pin:
     """A container that runs on free CPUs alone stays on them, as after a resize or a lost state file."""
-    _check_cpus_can_be_pinned(ledger, [count])
+    _check_cpus_can_be_pinned(ledger)
     free = ledger.cpus.offered - ledger.cpus.exclusive
     kept = running_on if running_on <= free else frozenset()
     of_pod = [hold for hold in ledger.view.holds.all if pod_uid in hold.pod_uids]
@@ -92,8 +95,8 @@ def _check_devices(ledger: Ledger, claim: Claim) -> None:
                 )
 
 
-def _check_cpus_can_be_pinned(ledger: Ledger, wanted: Sequence[object]) -> None:
-    if wanted and ledger.cpus.blocker:
+def _check_cpus_can_be_pinned(ledger: Ledger) -> None:
+    if ledger.cpus.blocker:
         raise Refusal(f"no CPUs are offered: {ledger.cpus.blocker}")
 
 

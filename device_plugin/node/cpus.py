@@ -9,10 +9,11 @@ from device_plugin.model.cpus import parse_list
 from device_plugin.model.holds import Claim, Pin
 from device_plugin.model.inventory import Inventory
 
-NO_NRI = (
-    "NRI is not connected, so nothing could pin the CPUs. In containerd's config, "
+TURN_NRI_ON = (
+    "In containerd's config, "
     'set disable = false under [plugins."io.containerd.nri.v1.nri"], or correct --nri-socket'
 )
+NO_NRI = f"NRI is not connected, so nothing could pin the CPUs. {TURN_NRI_ON}"
 STATIC_POLICY = (
     "the kubelet's static CPU manager assigns CPUs too. Set cpuManagerPolicy: none in the kubelet's config, "
     "or cpu.enabled: false in ours"

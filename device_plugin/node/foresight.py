@@ -17,11 +17,12 @@ def devices_in_hand(ledger: Ledger, resource: str) -> list[str]:
             admitting.setdefault(uid, {})[container, name] = keys
     for uid, recorded in admitting.items():
         reusable: dict[str, set[str]] = {}
-        for wish in ledger.pods[uid].wishes:
-            if resource in wish.resources and (wish.container, resource) not in recorded:
-                others = (name for name in wish.resources if name != resource)
-                return [k for n in others for k in recorded.get((wish.container, n), reusable.get(n, ()))]
-            for name in wish.resources:
-                got, pool = recorded.get((wish.container, name), ()), reusable.get(name, set())
-                reusable[name] = pool.union(got) if wish.hands_on else pool.difference(got)
+        for limits in ledger.pods[uid].limits:
+            if resource in limits.resources and (limits.container, resource) not in recorded:
+                others = (name for name in limits.resources if name != resource)
+                in_hand = (recorded.get((limits.container, name), reusable.get(name, ())) for name in others)
+                return [key for keys in in_hand for key in keys]
+            for name in limits.resources:
+                got, pool = recorded.get((limits.container, name), ()), reusable.get(name, set())
+                reusable[name] = pool.union(got) if limits.hands_on else pool.difference(got)
     return []

@@ -107,12 +107,12 @@ def _selects(pool: Pool, device: Device) -> bool:
     if pool.family != device.family or (not named and (pool.addresses or device.uplink)):
         return False
     names = (device.model.lower(), device.pci_id or "")
+    if pool.virtual_functions is None:
+        is_its_kind = named or not device.virtual
+    else:
+        is_its_kind = pool.virtual_functions == device.virtual
     return (
-        (
-            named or not device.virtual
-            if pool.virtual_functions is None
-            else pool.virtual_functions == device.virtual
-        )
+        is_its_kind
         and (not pool.drivers or device.driver in pool.drivers)
         and pool.rdma in (None, bool(device.attributes.get("rdma")))
         and (

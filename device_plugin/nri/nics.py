@@ -37,6 +37,11 @@ class Moved(msgspec.Struct, frozen=True, kw_only=True):
     inside: bool = False  # False while it is on its way in or out.
 
 
+class _Retry(msgspec.Struct, frozen=True):
+    failing_since: float
+    due: float
+
+
 class Nics:
     """One worker thread makes every move, in order. It alone changes the records."""
 
@@ -48,7 +53,7 @@ class Nics:
         self._file = node.paths.state_dir / "moved-nics.json"
         self._boot = boot_id(self._root)
         self._moved = self._load()  # By device key. Replaced whole, so that any thread may read it.
-        self._retries: dict[str, tuple[float, float]] = {}  # By key: the first failure, and the next try.
+        self._retries: dict[str, _Retry] = {}  # By device key.
         self._worker = ThreadPoolExecutor(1, "nri-nics")
         self._last: Future[None] | None = None
         self._preloaded = False
@@ -111,7 +116,8 @@ class Nics:
         return not os.path.exists(find_netns(self._root, moved.netns))
 
     def _is_due(self, moved: Moved) -> bool:
-        return self._is_abandoned(moved) and time.monotonic() >= self._retries.get(moved.was.key, (0, 0))[1]
+        retry = self._retries.get(moved.was.key)
+        return self._is_abandoned(moved) and (retry is None or time.monotonic() >= retry.due)
 
     def _missing(self, sandbox: Sandbox) -> list[tuple[str, NicMove]]:
         snapshot = self._node.snapshot()
@@ -175,8 +181,8 @@ class Nics:
                 self._bring_back(moved)
             except OSError as error:
                 now = time.monotonic()
-                since, _ = self._retries.get(key, (now, now))
-                self._retries[key] = since, now + min((now - since) / 4, MAX_RETRY_SECONDS)
+                since = self._retries.get(key, _Retry(now, now)).failing_since
+                self._retries[key] = _Retry(since, now + min((now - since) / 4, MAX_RETRY_SECONDS))
                 notice = f"NIC {key} ({moved.was.name}) is not back from its pod yet: {error}."
                 self._node.set_notice(f"nic {key}", notice)
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from device_plugin.model.holds import Pod, Wish
+from device_plugin.model.holds import Limits, Pod
 from tests.rig import GAUDI, NIC, Rig, card
 
 
@@ -53,8 +53,10 @@ def test_it_says_when_the_kubelets_policy_rules_out_spreading():
 @pytest.mark.parametrize("recorded_for", ["init", "main"], ids=["inherited", "recorded-half-way"])
 def test_a_nic_goes_beside_a_card_that_only_the_pods_spec_ties_to_the_container(rig, recorded_for):
     kubelet = rig.start_agent()
-    init = [Wish("init", (GAUDI,), hands_on=True)] if recorded_for == "init" else []
-    rig.node.set_pods([Pod(uid="pod", namespace="n", name="pod", wishes=(*init, Wish("main", (GAUDI, NIC))))])
+    init = [Limits("init", (GAUDI,), hands_on=True)] if recorded_for == "init" else []
+    rig.node.set_pods(
+        [Pod(uid="pod", namespace="n", name="pod", limits=(*init, Limits("main", (GAUDI, NIC))))]
+    )
     kubelet.record("pod", {GAUDI: kubelet.allocate(GAUDI, [card("ca")])}, container=recorded_for)
     (rig.paths.kubelet_dir / "pods/pod").rmdir()
     rig.node.refresh()
