@@ -131,8 +131,16 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           # Patient, because a restart takes the node's devices off offer for a moment.
+          # Not httpGet, which would keep killing a sound agent whose port another program has.
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            exec:
+              command:
+                - bash
+                - -c
+                - |
+                  exec 3<>/dev/tcp/127.0.0.1/9479 || exit 0
+                  printf 'GET /healthz HTTP/1.0\r\n\r\n' >&3
+                  ! grep -qx 'not ok' <&3
             periodSeconds: 20
             timeoutSeconds: 10
             failureThreshold: 6
