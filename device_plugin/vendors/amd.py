@@ -22,8 +22,8 @@ PLATFORM = "sys/devices/platform"
 
 # The blocks that hold or move a job's data. Each read asks the firmware, so the others are left alone.
 _RAS_BLOCKS = ("umc", "gfx", "sdma", "mmhub", "xgmi_wafl")
-# KFD's gfx_target_version of the graphics in Ryzen and EPYC 4000 processors.
-_INTEGRATED = (80001, 90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502)
+# KFD's gfx_target_version of the graphics in Ryzen and EPYC 4000 processors. All of gfx115x are.
+_INTEGRATED = (80001, 90002, 90012, 100303, 100305, 100306, 100307, 110003, *range(110500, 110600))
 
 Properties = dict[str, int]
 

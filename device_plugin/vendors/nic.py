@@ -34,8 +34,8 @@ LINK_GRACE = 1.0  # Seconds. A link drops for a moment when its MTU changes or i
 _RDMA_MODELS = {
     r"15b3:.*": "ConnectX",
     r"1d0f:efa.": "EFA",
-    r"14e4:17(5[012]|60)": "NetXtreme-E",
-    r"8086:159[123b]": "E810",
+    r"14e4:17(5[012]|6[0-3])": "NetXtreme-E",
+    r"8086:159[1239ab]": "E810",
     r"1dd8:1002": "Pensando",
 }
 _INFINIBAND_CLASSES = (0x0207, 0x0C06)

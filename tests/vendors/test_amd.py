@@ -87,3 +87,15 @@ def test_a_lost_driver_takes_out_every_partition_of_that_card_alone(sysfs):
     devices = scan(sysfs).devices
     sysfs.unbind(A)
     assert [bool(look(sysfs, device).fault) for device in devices] == [True, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("target", "integrated"),
+    [(90402, False), (100304, False), (120001, False), (100306, True), (110003, True), (110503, True)],
+)
+def test_a_processors_own_graphics_need_a_pool(sysfs, target, integrated):
+    sysfs.amd(A, card=0, render=128)
+    properties = sysfs.root / "sys/class/kfd/kfd/topology/nodes/1/properties"
+    properties.write_text(properties.read_text().replace("90402", str(target)))
+    assert resources(sysfs) == ({} if integrated else {A: "amd.com/gpu"})
+    assert resources(sysfs, "pools: [{resource: a.io/gpu, family: amd}]") == {A: "a.io/gpu"}

@@ -163,3 +163,11 @@ def test_a_lost_or_reloaded_driver_is_a_fault(sysfs):
     assert "mlx5_core" in look(sysfs, device).fault
     sysfs.nic(A, name="eth1", verbs=6)
     assert "uverbs5" in look(sysfs, device).fault
+
+
+@pytest.mark.parametrize(
+    "pci_id", ["15b3:1021", "1d0f:efa2", "14e4:1750", "14e4:1761", "8086:1592", "8086:159a", "1dd8:1002"]
+)
+def test_an_rdma_adapter_is_known_before_its_driver_loads(sysfs, pci_id):
+    sysfs.function(A, pci_id, 0x020000)
+    assert "waits for its driver" in scan(sysfs).not_offered[A]
