@@ -57,7 +57,11 @@ def _containerd(root: Path) -> Runtime:
 def _crio(root: Path) -> Runtime:
     layers = [_read(root, "/etc/crio/crio.conf"), *_read_all(root, Path("/etc/crio/crio.conf.d/*"))]
     name = _dig(layers, "crio", "runtime", "default_runtime")
-    return Runtime(config_file="/etc/crio/crio.conf.d", default_runtime=str(name or "the built-in one"))
+    return Runtime(
+        config_file="/etc/crio/crio.conf.d",
+        cdi=True,  # CRI-O has no switch for it.
+        default_runtime=str(name or "the built-in one"),
+    )
 
 
 def _read_all(root: Path, pattern: Path) -> Iterator[Table]:

@@ -125,3 +125,15 @@ def test_running_agent_adds_its_faults_rivals_and_notices(rig):
 def test_cluster_is_judged_by_what_the_config_needs(config, cluster, expected):
     findings = examine(Evidence(config=config, cluster=cluster))
     assert {each.check: each.level for each in findings if each.check in ("dra", "scheduler")} == expected
+
+
+def test_integrated_graphics_without_a_driver_need_no_fix(rig):
+    rig.sysfs.function("0000:00:02.0", "8086:4680", 0x030000)
+    assert doctor(rig) == (0, {})
+
+
+def test_cdi_counts_as_on_under_cri_o():
+    with Rig(config={"api": "dra"}) as rig:
+        doctor(rig, {"host/proc/77/comm": "crio"})
+        findings = json.loads(run(rig.paths, "doctor", "--config", rig.config_file, "-o", "json").stdout)
+    assert [each["level"] for each in findings["findings"] if each["check"] == "cdi"] == ["ok"]

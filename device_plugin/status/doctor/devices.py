@@ -44,7 +44,7 @@ def drivers(evidence: Evidence) -> Iterator[Finding]:
     waiting: dict[str, list[Device]] = {}
     for device in inventory.devices:
         reason = inventory.not_offered.get(device.key, "")
-        if reason and (reason == device.unusable or _has_notice(device, inventory.notices)):
+        if reason and _has_notice(device, inventory.notices):
             waiting.setdefault(reason, []).append(device)
     for reason, devices in waiting.items():
         problem, fix = _problem_and_fix(reason)
