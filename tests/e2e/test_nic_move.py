@@ -4,15 +4,16 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 
-from tests.e2e.harness import run, wait_until
+from tests.e2e.harness import MANIFESTS, run, wait_until
 from tests.e2e.test_cpus import create_claim, wait_for_both_faces
 
 pytestmark = pytest.mark.dra
 
 NAME, ADDRESS = "storage0", "0000:e5:00.0"  # As on the reference host.
 POOL = {"resource": "example.com/rail", "family": "nic", "addresses": [ADDRESS], "moveIntoPod": True}
-INTERFACE = {"name": "net1", "addresses": ["10.7.0.2/24", "fd00:7::2/64"], "mtu": 9000}
+EXAMPLE = MANIFESTS / "examples/claims/nic-in-pod.yaml"
 
 
 def ip(*arguments):
@@ -47,11 +48,11 @@ def before(cluster, agent):
     return on_host()
 
 
-def pod_with_nic(cluster, name, interface=INTERFACE, **spec):
-    selector = {"cel": {"expression": f'device.attributes["dra.net"].pciAddress == "{ADDRESS}"'}}
-    request = {"name": "nic", "exactly": {"deviceClassName": "nic.dra.numa", "selectors": [selector]}}
-    config = {"opaque": {"driver": "dra.numa", "parameters": {"interface": interface}}}
-    return cluster.create_pod(name, claims=[create_claim(cluster, name, request, config=[config])], **spec)
+def pod_with_nic(cluster, name, interface=(), **spec):
+    devices = yaml.safe_load(EXAMPLE.read_text())["spec"]["spec"]["devices"]
+    devices["config"][0]["opaque"]["parameters"]["interface"].update(interface)
+    claim = create_claim(cluster, name, *devices["requests"], config=devices["config"])
+    return cluster.create_pod(name, claims=[claim], **spec)
 
 
 def assert_inside(pod):
@@ -105,8 +106,8 @@ def test_a_sandbox_that_started_while_the_agent_was_away_gets_its_nic(cluster, a
 
 def test_a_move_that_cannot_be_made_fails_the_sandbox_and_leaves_the_nic_as_it_was(cluster, before):
     for name, interface, spec, reason in (
-        ("on-host", INTERFACE, {"hostNetwork": True}, "the pod uses the host's network"),
-        ("bad-mtu", INTERFACE | {"mtu": 600}, {}, "the kernel refused the address fd00:7::2/64"),
+        ("on-host", {}, {"hostNetwork": True}, "the pod uses the host's network"),
+        ("bad-mtu", {"mtu": 600}, {}, "the kernel refused the address fd00:7::2/64"),
     ):
         pod = pod_with_nic(cluster, name, interface, **spec)
         pod.wait_for_event("FailedCreatePodSandBox", reason)
