@@ -184,3 +184,16 @@ def test_labels_are_written_once_and_only_ours_are_removed(api, rig, start):
     assert api.writes.count(("PATCH", "nodes")) == 1
     api.put("nodes", {"metadata": {"name": NODE}})
     eventually(lambda: api.items("nodes")[0]["metadata"].get("labels") == {"ours/new": "2"})
+
+
+def test_the_gpu_operators_pause_label_reaches_nvmls_supervisor(api, rig, start):
+    def label(value):
+        labels = {"nvidia.com/gpu.deploy.device-plugin": value}
+        api.put("nodes", {"metadata": {"name": NODE, "labels": labels}})
+
+    rig.sysfs.nvidia("0000:f1:00.0", minor=0)
+    start()
+    label("paused-for-driver-upgrade")
+    eventually(lambda: "the GPU Operator has paused" in str(notices(rig)))
+    label("true")
+    eventually(lambda: "paused" not in str(notices(rig)))

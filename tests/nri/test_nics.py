@@ -151,6 +151,17 @@ def test_a_nic_follows_its_pod_to_a_sandbox_that_started_while_we_were_away(nri,
     assert kernel.inside[FIRST].name == "two"
 
 
+def test_a_late_move_that_is_refused_is_reported_on_the_pod(nri, kernel):
+    rig = nri()
+    claim_nics(rig, UPLINK)
+    rig.stop_agent()
+    rig.runtime.run_pod("a", netns=netns(rig))
+    rig.restart()
+    pod, reason, message = eventually(lambda: rig.events)[0]
+    assert (pod, reason, kernel.moves) == ("a", "NICNotMoved", 0)
+    assert "uplink" in message
+
+
 class RdmaSocket:
     """Answers as the kernel does, with the devices mlx5_1 and mlx5_10."""
 
