@@ -89,6 +89,10 @@ class Nvidia(Section, frozen=True, kw_only=True):
     device_list_strategy: Literal["auto", "cdi", "envvar", "volume-mounts"] = "auto"
     imex: bool = False
 
+    @property
+    def uses_cdi(self) -> bool:
+        return self.device_list_strategy in ("auto", "cdi")
+
 
 class SlicedResource(Section, frozen=True, kw_only=True):
     name: ShortName

@@ -59,7 +59,7 @@ def grant(host: Host, config: Config, device: Device, resource: str) -> Grant:
     own = dict.fromkeys((f"/dev/nvidia{minor}", *device.nodes))
     nodes = [_find_node(host, path) or DeviceNode(path, path) for path in own]
     nodes += filter(None, (_find_node(host, path) for path in _SHARED_NODES))
-    cdi_name = host.nvidia.cdi_devices.get(device.id) if strategy in ("auto", "cdi") else None
+    cdi_name = host.nvidia.cdi_devices.get(device.id) if config.nvidia.uses_cdi else None
     # `void` keeps NVIDIA's runtime from acting on an image's own NVIDIA_VISIBLE_DEVICES=all.
     value = {"cdi": "void", "volume-mounts": _MOUNT_FOLDER}.get(strategy, device.id)
     return Grant(
@@ -165,12 +165,12 @@ def _with_libraries(host: Host, config: Config, device: Device) -> Device:
     """The kubelet replays an answer for its pod's whole life, so none may lack a CDI name that is to come."""
     if device.unusable or device.id in host.nvidia.cdi_devices:
         return device
-    searched, strategy = host.nvidia.cdi_searched, config.nvidia.device_list_strategy
-    if strategy in ("auto", "cdi") and searched is not None and device.id not in searched:
+    searched = host.nvidia.cdi_searched
+    if config.nvidia.uses_cdi and searched is not None and device.id not in searched:
         return replace(
             device, unusable="waiting for NVIDIA's container toolkit to name the driver's libraries"
         )
-    if strategy == "cdi":
+    if config.nvidia.device_list_strategy == "cdi":
         reason = (
             "nvidia.deviceListStrategy is cdi, and no CDI spec fits it: install NVIDIA's container toolkit"
         )

@@ -1,5 +1,4 @@
 import threading
-import time
 
 import pytest
 
@@ -13,14 +12,6 @@ from tests.scanning import A, B, C, D, config_of
 
 MINORS = {A: 2, B: 0, C: 3, D: 1}  # Never the order of the bus.
 PATIENCE = 30  # Only a failing test waits this long.
-
-
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return value
 
 
 class Node:

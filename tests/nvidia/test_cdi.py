@@ -7,8 +7,9 @@ import yaml
 
 from device_plugin.host.nvidia import toolkit
 from device_plugin.host.nvidia.driver import read_once
-from tests.nvidia.conftest import MINORS, eventually
+from tests.nvidia.conftest import MINORS
 from tests.nvidia.mock import VERSION
+from tests.rig import eventually
 from tests.scanning import A, B, C, D, config_of, paths
 
 LIBRARY = f"/usr/lib64/libcuda.so.{VERSION}"

@@ -3,7 +3,8 @@
 import pytest
 
 from device_plugin.placement.devices import Layout
-from tests.nvidia.conftest import MINORS, eventually
+from tests.nvidia.conftest import MINORS
+from tests.rig import eventually
 from tests.scanning import A, B, C, D
 
 SWITCH = "0000:05:00.0"

@@ -8,8 +8,9 @@ from device_plugin.host.nvidia.findings import Findings
 from device_plugin.host.nvidia.messages import Answer
 from device_plugin.model.nvidia import Checkup, Xid
 from device_plugin.placement.devices import Layout
-from tests.nvidia.conftest import PATIENCE, eventually
+from tests.nvidia.conftest import PATIENCE
 from tests.nvidia.mock import LOST
+from tests.rig import eventually
 from tests.scanning import A, B, C, D
 
 OLD_DRIVER = {"recovery_action": -1}

@@ -10,7 +10,7 @@ from device_plugin.host.nvidia import children, driver
 from device_plugin.host.nvidia.driver import read_once
 from device_plugin.model.grant import DeviceNode
 from device_plugin.model.nvidia import NvidiaReport
-from tests.nvidia.conftest import eventually
+from tests.rig import eventually
 from tests.scanning import A, B, C, D, config_of
 
 OPERATOR = "/run/nvidia/driver"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.nvidia.conftest import eventually
+from tests.rig import eventually
 from tests.scanning import A, B, C, D, paths
 
 MIXED = "nvidia: {migStrategy: mixed}"

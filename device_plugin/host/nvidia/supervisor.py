@@ -157,14 +157,29 @@ class Supervisor(threading.Thread):
         while not self.recalled.empty():
             findings.add(self.recalled.get())
         findings.drop_cleared()
-        waiting = [a for a in self._gpus if findings.awaits_reset(a, answers=a not in children.unresponsive)]
-        children.tend(let_go=bool(waiting))
+        awaiting_reset = [
+            a for a in self._gpus if findings.awaits_reset(a, answers=a not in children.unresponsive)
+        ]
+        children.tend(let_go=bool(awaiting_reset))
+
         absence = self._why_nvml_is_away(wish)
         heard_all = absence is not None or findings.answered >= self._gpus.keys()
         question = self._cdi_question(wish)
         if not wish.paused_by and (heard_all or time.monotonic() > self._serving_since + PATIENCE_SECONDS):
             self._cdi.refresh(question)
         settled = heard_all and (wish.paused_by or self._cdi.has_answered(question))
+
+        report = self._make_report(wish, question, absence, awaiting_reset)
+        if report != self.report:
+            self.report = report
+            self._on_change()
+        if settled:
+            self.settled.set()
+
+    def _make_report(
+        self, wish: Wish, question: Question, absence: str | None, awaiting_reset: list[str]
+    ) -> NvidiaReport:
+        findings, lacks_imex = self._findings, wish.config.imex and self._imex_major is None
         searched = self._cdi.searched(question)  # First, so that a search that ends just now leaves no gap.
         # A card in MIG mode has no name as a whole, so there is none to wait for.
         searched |= {gpu.uuid for gpu in self._gpus.values() if gpu.uuid} - question.needs.keys()
@@ -174,16 +189,16 @@ class Supervisor(threading.Thread):
         )
         lines = (
             notices.nvml_away(absence) if absence and self._gpus else None,
-            notices.awaiting_reset(waiting) if waiting and not absence else None,
+            notices.awaiting_reset(awaiting_reset) if awaiting_reset and not absence else None,
             *(notices.refused(address, why) for address, why in sorted(findings.refusals.items())),
             notices.no_cdi(cdi.problem, wish.config) if cdi.problem else None,
-            notices.NO_IMEX if wish.config.imex and self._imex_major is None else None,
+            notices.NO_IMEX if lacks_imex else None,
             disagreement,
         )
-        report = NvidiaReport(
+        return NvidiaReport(
             notices=tuple(filter(None, lines)),
             # The controller offers channels to every node that has the labels.
-            labels={} if wish.config.imex and self._imex_major is None else labels,
+            labels={} if lacks_imex else labels,
             imex_major=self._imex_major,
             driver_root=question.driver_root,
             cards=dict(findings.cards),
@@ -193,11 +208,6 @@ class Supervisor(threading.Thread):
             cdi_searched=searched,
             sliced=frozenset(address for address, present in self._instances.items() if present),
         )
-        if report != self.report:
-            self.report = report
-            self._on_change()
-        if settled:
-            self.settled.set()
 
     def _why_nvml_is_away(self, wish: Wish) -> str | None:
         if wish.paused_by:
@@ -208,8 +218,9 @@ class Supervisor(threading.Thread):
         return f"the library below {self._library.driver_root} fails: {error}" if error else None
 
     def _cdi_question(self, wish: Wish) -> Question:
+        """Ask for a CDI name for each whole card and each slice, unless the config does without CDI."""
         needs = {}
-        for address, gpu in self._gpus.items() if wish.config.device_list_strategy in ("auto", "cdi") else ():
+        for address, gpu in self._gpus.items() if wish.config.uses_cdi else ():
             card = self._findings.cards.get(address)
             card = card if card and gpu.uuid in (None, card.uuid) else None
             if gpu.minor is None:
