@@ -48,6 +48,11 @@ def path(collection: str, *names: str) -> str:
     return "/".join([collection, *(quote(name, safe="").replace("..", "%2E%2E") for name in names)])
 
 
+def clipped(text: str, max_bytes: int) -> str:
+    """The API server's limits count bytes of UTF-8. A character that would be cut is left out."""
+    return text.encode(errors="replace")[:max_bytes].decode(errors="ignore")
+
+
 class Client:
     """Any thread may call it. Each method raises ApiError and nothing else."""
 

@@ -4,9 +4,9 @@ import collections
 import functools
 import logging
 import threading
-import time
 from collections.abc import Collection, Mapping
 
+from device_plugin.cluster import events
 from device_plugin.cluster.client import NODES, PODS, ApiError, Client, Json, path
 from device_plugin.cluster.pods import PodObject, read_pod
 from device_plugin.cluster.watch import Backoff, Watch
@@ -15,9 +15,7 @@ from device_plugin.node.loop import Loop
 from device_plugin.node.node import Node
 from device_plugin.node.snapshot import NodeObject
 
-COMPONENT = "numa-device-plugin"
 MAX_WAITING_EVENTS = 256  # In a long outage the oldest are dropped. The log has them all.
-MAX_MESSAGE = 1024  # What the events API takes.
 REFUSED_PAUSE = 60.0  # A missing right is not granted within seconds.
 
 log = logging.getLogger(__name__)
@@ -74,13 +72,10 @@ class NodeLink:
 
     def post_pod_event(self, pod: Pod, reason: str, message: str) -> None:
         uid = next((each.api_uid for each in self.pods() or () if each.pod.uid == pod.uid), pod.uid)
-        about = {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": uid}
-        self._post(about, reason, message, "Warning")
+        self._post(events.about_pod(self.node_name, pod, uid, reason, message))
 
     def post_node_event(self, reason: str, message: str, *, warning: bool) -> None:
-        # The kubelet, too, gives the name as the UID, and `kubectl describe node` looks for that.
-        about = {"apiVersion": "v1", "kind": "Node", "name": self.node_name, "uid": self.node_name}
-        self._post(about, reason, message, "Warning" if warning else "Normal")
+        self._post(events.about_node(self.node_name, reason, message, warning=warning))
 
     def set_labels(self, labels: Mapping[str, str], owned_prefixes: Collection[str]) -> None:
         """Keep these labels on the Node, and no other that starts with one of the prefixes."""
@@ -133,29 +128,8 @@ class NodeLink:
         for listener in self._pod_listeners:
             listener.set()
 
-    def _post(self, about: Json, reason: str, message: str, kind: str) -> None:
-        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
-        metadata = {
-            "name": f"{about['name'][:200].rstrip('.-')}.{time.time_ns():x}",
-            "namespace": about.get("namespace", "default"),
-        }
-        self._events.append(
-            {
-                "apiVersion": "v1",
-                "kind": "Event",
-                "metadata": metadata,
-                "involvedObject": about,
-                "reason": reason,
-                "message": message.encode(errors="replace")[:MAX_MESSAGE].decode(errors="ignore"),
-                "type": kind,
-                "source": {"component": COMPONENT, "host": self.node_name},
-                "reportingComponent": COMPONENT,
-                "reportingInstance": self.node_name,
-                "firstTimestamp": now,
-                "lastTimestamp": now,
-                "count": 1,
-            }
-        )
+    def _post(self, event: Json) -> None:
+        self._events.append(event)
         self._writer.wake.set()
 
     def _write(self) -> None:

@@ -4,7 +4,7 @@ import itertools
 import re
 from collections.abc import Mapping
 
-from device_plugin.cluster.client import Json
+from device_plugin.cluster.client import Json, clipped
 from device_plugin.model.device import Device
 from device_plugin.model.inventory import Offer
 
@@ -74,7 +74,7 @@ def _typed(name: str, value: Value) -> Json | None:
         return None
     if name.rpartition("/")[2] in _VERSIONS:
         return {"version": value} if _SEMANTIC_VERSION.fullmatch(value) else None
-    return {"string": value.encode(errors="replace")[:MAX_TEXT].decode(errors="ignore")}
+    return {"string": clipped(value, MAX_TEXT)}
 
 
 def _names_of_other_drivers(device: Device) -> dict[str, Value]:
