@@ -59,6 +59,14 @@ def test_the_example_family_is_a_whole_family(monkeypatch):
     assert (answer.envs["ACME_DEVICES"], answer.devices[0].host_path) == (card("18"), "/dev/acme5")
 
 
+def test_no_pod_or_claim_is_shown_but_by_a_link_to_an_example_that_the_cluster_tests_run():
+    assert [page.name for page in PAGES for text in blocks(page, "yaml") if "apiVersion" in text] == []
+    tests = "".join(file.read_text() for file in (ROOT / "tests/e2e").glob("test_*.py"))
+    assert [
+        file.name for file in (ROOT / "manifests/examples").rglob("*.yaml") if file.stem not in tests
+    ] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     broken = []
