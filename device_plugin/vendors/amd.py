@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 from collections.abc import Mapping
 
 import msgspec
@@ -22,6 +23,7 @@ PLATFORM = "sys/devices/platform"
 
 # The blocks that hold or move a job's data. Each read asks the firmware, so the others are left alone.
 _RAS_BLOCKS = ("umc", "gfx", "sdma", "mmhub", "xgmi_wafl")
+SHARING_SECONDS = 0.5  # A card's partitions share one reading, and a fault still arrives within 2 s.
 # KFD's gfx_target_version of the graphics in Ryzen and EPYC 4000 processors. All of gfx115x are.
 _INTEGRATED = (80001, 90002, 90012, 100303, 100305, 100306, 100307, 110003, *range(110500, 110600))
 
@@ -83,11 +85,13 @@ def health(host: Host, device: Device, memory: Mapping[str, int | str]) -> Readi
         lost = lost or (None if drm.read_nodes(folder) else "its card's driver was unloaded")
     if lost:
         return Reading(fault=lost, memory=dict(memory))
+    if device.partition is None:
+        latest = _uncorrectable(folder)
+    else:
+        latest = _shared_uncorrectable(folder, time.monotonic() // SHARING_SECONDS)
     counts, faults = dict(memory), []
     for block in _RAS_BLOCKS:
-        text = read_text(f"{folder}/ras/{block}_err_count") or ""
-        if match := re.search(r"^ue: *([0-9]{1,20})\b", text, re.M):
-            count = int(match[1])
+        if (count := latest.get(block)) is not None:
             # Only a rise is a fault. A count falls when the driver starts afresh, which is the cure.
             if count < int(counts.get(block, count + 1)):
                 counts[f"{block}.baseline"] = min(count, int(counts.get(f"{block}.baseline", count)))
@@ -101,6 +105,18 @@ def health(host: Host, device: Device, memory: Mapping[str, int | str]) -> Readi
 def grant(host: Host, config: Config, device: Device, resource: str) -> Grant:
     """ROCm numbers the GPUs that it can open from 0, so a variable with the host's numbers would be wrong."""
     return Grant(order=drm.render_minor(device.nodes), nodes=plain_nodes(*device.nodes, "/dev/kfd"))
+
+
+def _uncorrectable(folder: str) -> dict[str, int]:
+    """Return the error count of each block that gives one."""
+    texts = {block: read_text(f"{folder}/ras/{block}_err_count") or "" for block in _RAS_BLOCKS}
+    matches = {block: re.search(r"^ue: *([0-9]{1,20})\b", text, re.M) for block, text in texts.items()}
+    return {block: int(match[1]) for block, match in matches.items() if match}
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_uncorrectable(folder: str, period: float) -> dict[str, int]:
+    return _uncorrectable(folder)
 
 
 def _other_partitions(host: Host, first: Properties) -> dict[int, tuple[str, tuple[str, ...]]]:

@@ -1,7 +1,9 @@
 import shutil
+import types
 
 import pytest
 
+from device_plugin.vendors import amd
 from tests.scanning import A, B, C, look, offers, paths, resources, scan
 
 
@@ -99,3 +101,15 @@ def test_a_processors_own_graphics_need_a_pool(sysfs, target, integrated):
     properties.write_text(properties.read_text().replace("90402", str(target)))
     assert resources(sysfs) == ({} if integrated else {A: "amd.com/gpu"})
     assert resources(sysfs, "pools: [{resource: a.io/gpu, family: amd}]") == {A: "a.io/gpu"}
+
+
+def test_a_cards_partitions_share_one_reading_of_its_error_counts(sysfs, monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(amd, "time", types.SimpleNamespace(monotonic=lambda: now))
+    folder = sysfs.amd(A, card=0, render=128, partitions=8)
+    first, *others = (offer.device for offer in offers(sysfs).values())
+    memory = look(sysfs, first).memory
+    sysfs.write(folder / "ras", umc_err_count="ue: 1\nce: 0")
+    assert [look(sysfs, device, memory).fault for device in others] == [None] * 7
+    now += amd.SHARING_SECONDS
+    assert all("1 in umc" in look(sysfs, device, memory).fault for device in (first, *others))
