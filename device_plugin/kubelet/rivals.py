@@ -30,6 +30,10 @@ class Rival(msgspec.Struct, frozen=True):
     own_ids: bool = False  # It calls the devices otherwise than we do.
     socket: Path | None = None  # Where it has named its resource itself.
 
+    @property
+    def is_dra_driver(self) -> bool:
+        return self.resources == frozenset()
+
 
 class Rivals:
     def __init__(self, paths: Paths) -> None:
@@ -38,21 +42,20 @@ class Rivals:
         self._changed_at = 0.0
         self._found: list[Rival] = []
         self._last_seen: dict[Rival, float] = {}
-        self._live: dict[Path, object] = {}
-        self._cut_off: dict[Path, object] = {}  # Sockets that still listen, and that the kubelet has left.
+        self._live: dict[Path, files.Stamp | None] = {}  # Other plugins' sockets that listen.
+        self._cut_off: dict[Path, files.Stamp | None] = {}  # Those of them that the kubelet has left.
 
     def look(self, inventory: Inventory, streamed: Mapping[str, Collection[str]], now: float) -> list[Rival]:
         """`streamed` has the IDs that we have listed, for each resource that the kubelet hears from us."""
-        live: dict[Path, object] = {
+        self._live = {
             path: files.stamp(path) for path in self._foreign_sockets() if sockets.is_listening(path)
         }
-        self._live = live
         drivers = kubelet.drivers_with_claims(self._paths) - {DRIVER}
-        seen = live, len(inventory.devices), drivers
+        seen = self._live, len(inventory.devices), drivers
         if seen != self._seen:
             self._seen, self._changed_at = seen, now
         if now - self._changed_at < SETTLE_SECONDS:
-            found = self._identify(live, Catalogue(inventory), streamed) if live else []
+            found = self._identify(Catalogue(inventory), streamed) if self._live else []
             # A driver's claims outlive it, and no ledger of ours has them.
             found[:0] = [
                 Rival(family, f"the DRA driver {driver}, or a pod with one of its claims,", frozenset())
@@ -71,7 +74,7 @@ class Rivals:
         self._cut_off |= {
             path: mark for path, mark in self._live.items() if path in its or family in _named_by(path.name)
         }
-        self._found = [r for r in self._found if r.family != family or r.resources == frozenset()]
+        self._found = [r for r in self._found if r.family != family or r.is_dra_driver]
         self._last_seen = {
             r: at for r, at in self._last_seen.items() if r.family != family or r in self._found
         }
@@ -85,35 +88,44 @@ class Rivals:
             if not name.startswith((SOCKET_PREFIX, DRIVER, "kubelet", "."))
         ]
 
-    def _identify(
-        self, live: Mapping[Path, object], catalogue: Catalogue, streamed: Mapping[str, Collection[str]]
-    ) -> list[Rival]:
+    def _identify(self, catalogue: Catalogue, streamed: Mapping[str, Collection[str]]) -> list[Rival]:
+        """Ask each socket in the registry, then the kubelet, and last go by the sockets' names."""
         found = []
-        dialled = [path for path in live if path.parent == self._paths.device_plugin_dir]
-        for path in set(live).difference(dialled):
+        plugins = [path for path in self._live if path.parent == self._paths.device_plugin_dir]
+        for path in set(self._live).difference(plugins):
             kind, name = _registered_as(path)
             if kind == "DRAPlugin":
                 found += [Rival(family, f"the DRA driver {name}", frozenset()) for family in _named_by(name)]
             elif kind == "DevicePlugin":
-                dialled.append(path)
+                plugins.append(path)
                 # With our IDs under our name, as the SR-IOV plugin has, its list would pass for ours.
-                pool = catalogue.pools.get(name, {}) if self._cut_off.get(path) != live[path] else {}
+                pool = {} if self._is_cut_off(path) else catalogue.pools.get(name, {})
                 families = {offer.device.family for offer in pool.values()}
                 found += [_plugin_for(name, family, socket=path) for family in families]
-        for resource, ids in self._served_resources(catalogue).items() if dialled else ():
+        if plugins:
+            found += self._with_other_lists(catalogue, streamed)
+        known = {rival.family for rival in found}
+        return found + [
+            Rival(family, f"the plugin at {path.name}", None)
+            for path in plugins
+            if not self._is_cut_off(path)
+            for family in _named_by(path.name) - known
+        ]
+
+    def _is_cut_off(self, path: Path) -> bool:
+        return self._cut_off.get(path) == self._live[path]
+
+    def _with_other_lists(self, catalogue: Catalogue, streamed: Mapping[str, Collection[str]]) -> list[Rival]:
+        """A resource for which the kubelet has an ID that we did not list is another plugin's."""
+        found = []
+        for resource, ids in self._served_resources(catalogue).items():
             if not set(ids) <= set(streamed.get(resource, ())):
                 devices = [catalogue.named(id) for id in ids]
                 own_ids = not any(devices)
                 devices += [offer.device for offer in catalogue.pools.get(resource, {}).values()]
                 families = {device.family for device in devices if device} | _named_by(resource)
                 found += [_plugin_for(resource, family, own_ids) for family in families]
-        known = {rival.family for rival in found}
-        return found + [
-            Rival(family, f"the plugin at {path.name}", None)
-            for path in dialled
-            if self._cut_off.get(path) != live[path]
-            for family in _named_by(path.name) - known
-        ]
+        return found
 
     def _served_resources(self, catalogue: Catalogue) -> dict[str, list[str]]:
         """The kubelet counts a device as allocatable only while its plugin is connected."""

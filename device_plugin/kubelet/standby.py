@@ -4,6 +4,7 @@ import logging
 from collections.abc import Collection, Mapping
 
 from device_plugin.kubelet.rivals import Rival, Rivals
+from device_plugin.model.holds import Hold
 from device_plugin.node.node import Node
 from device_plugin.node.snapshot import Snapshot
 
@@ -44,11 +45,13 @@ class Standby:
 def _would_give_twice(rival: Rival, snapshot: Snapshot) -> bool:
     """Such as a vendor's plugin with serial numbers that comes back after we have started a pod."""
     offers = {o.device.key: o for o in snapshot.inventory.offers if o.resource in (rival.resources or ())}
-    return any(
-        hold.claim.uid in snapshot.claims if hold.claim else rival.own_ids and hold.id in offers[hold.key].ids
-        for hold in snapshot.holds
-        if hold.key in offers
-    )
+
+    def is_hidden_from_it(hold: Hold) -> bool:
+        if hold.claim:
+            return hold.claim.uid in snapshot.claims
+        return rival.own_ids and hold.id in offers[hold.key].ids
+
+    return any(is_hidden_from_it(hold) for hold in snapshot.holds if hold.key in offers)
 
 
 def _families(snapshot: Snapshot) -> dict[str, str]:
