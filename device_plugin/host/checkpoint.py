@@ -1,5 +1,6 @@
 """Reads the kubelet's record of which container has which device IDs. We never write it."""
 
+import functools
 from pathlib import Path
 
 import msgspec
@@ -40,7 +41,7 @@ class _Entry(msgspec.Struct):
 
 
 class _Data(msgspec.Struct):
-    PodDeviceEntries: list[_Entry] | None = None
+    PodDeviceEntries: list[msgspec.Raw] | None = None
     RegisteredDevices: dict[str, list[str] | None] | None = None
 
 
@@ -67,14 +68,16 @@ def read(path: Path) -> Checkpoint | None:
 def parse(data: bytes) -> Checkpoint:
     try:
         found = msgspec.json.decode(data, type=_File).Data
-        entries = tuple(map(_entry, found.PodDeviceEntries or ()))
+        entries = tuple(_entry(bytes(saved)) for saved in found.PodDeviceEntries or ())
     except (msgspec.DecodeError, DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedCheckpoint(str(error)) from error
     registered = {resource: ids or [] for resource, ids in (found.RegisteredDevices or {}).items()}
     return Checkpoint(entries=entries, registered=registered)
 
 
-def _entry(saved: _Entry) -> Entry:
+@functools.lru_cache(maxsize=512)  # The kubelet rewrites the whole file to add one container.
+def _entry(text: bytes) -> Entry:
+    saved = msgspec.json.decode(text, type=_Entry)
     answer = api_pb2.ContainerAllocateResponse.FromString(saved.AllocResp or b"")
     by_node = saved.DeviceIDs or {}
     return Entry(

@@ -36,6 +36,7 @@ class KubeletHolds:
         self.ended: frozenset[str] = frozenset()  # Pods whose records no longer hold.
         self.aliases: dict[tuple[str, str], Keys] = {}  # What each ID that the kubelet has held stands for.
         self._pending: dict[tuple[str, str], _Pending] = {}
+        self._finished: set[str] = set()  # Seen in a terminal phase. A pod's folder outlives its object.
         self._folder_due: dict[str, float] = {}
         self._admitting: dict[str, list[str]] = {}
         self._admitting_since: tuple[Stamp | None, float] = (None, 0)
@@ -68,6 +69,8 @@ class KubeletHolds:
                 freed.append(record)
         due = self._folder_due
         self._folder_due = {uid: due.get(uid, written + FOLDER_SECONDS) for uid in self._pod_uids()}
+        # The kubelet drops ended pods as it allocates, and a static pod's UID can then be a new pod's.
+        self._finished.intersection_update(() if self._pending else self._folder_due)
         self._note_aliases()
         return freed
 
@@ -82,8 +85,9 @@ class KubeletHolds:
         ended = set()
         for uid in self._pod_uids():
             pod = pods.get(uid)
-            if pod and pod.finished:
+            if pod.finished if pod else uid in self._finished:
                 ended.add(uid)
+                self._finished.add(uid)
             elif folders is not None and uid in folders:
                 self._folder_due[uid] = 0
             elif folders is not None and pod is None and now >= self._folder_due.get(uid, 0):

@@ -126,6 +126,9 @@ class Node:
         self, resource: str, available: Sequence[str], must_include: Sequence[str], size: int
     ) -> list[str]:
         self._read_checkpoint()
+        # The offer shows which of this resource are free, but not which of their partners.
+        if self._ledger.kubelet.records and kubelet.pod_folders(self.paths) != self._ledger.pod_folders:
+            self._find_ended()
         with self._lock:
             ids = admission.prefer(self._ledger, resource, available, must_include, size, self._clock())
             held = admission.doubly_given(self._ledger, resource, available) if self._ledger.pods else []
@@ -256,7 +259,8 @@ class Node:
             return
         with self._reading:
             # Stamp before reading: a write in between then costs one more read, and hides nothing.
-            stamp = files.stamp(self._checkpoint)
+            if (stamp := files.stamp(self._checkpoint)) == holds.stamp:
+                return
             try:
                 found, damage = checkpoint.read(self.paths.checkpoint), None
             except checkpoint.DamagedCheckpoint as error:

@@ -1,5 +1,6 @@
 """NVIDIA GPUs and their MIG slices. procfs is enough for whole cards; `Host.nvidia` adds the rest."""
 
+import functools
 import os
 from collections.abc import Mapping
 
@@ -119,7 +120,7 @@ def _why_unusable(host: Host, gpu: procfs.Gpu, card: Card | None) -> str | None:
         return "the driver has not read its UUID yet: start nvidia-persistenced, or run nvidia-smi once"
     if card and card.has_fabric:
         return card.fabric_problem
-    if not any(f.vendor == _VENDOR and (f.class_code or 0) >> 8 == _NVSWITCH_CLASS for f in host.functions):
+    if not _has_nvswitch(host):
         return None
     if card is None and host.nvidia.driver_root:
         return "waiting for NVML to say whether its NVSwitch fabric is ready"
@@ -127,6 +128,11 @@ def _why_unusable(host: Host, gpu: procfs.Gpu, card: Card | None) -> str | None:
     if card and card.links_down and not card.mig:
         return "its links to the NVSwitches are down: start nvidia-fabricmanager"
     return None
+
+
+@functools.lru_cache(maxsize=1)
+def _has_nvswitch(host: Host) -> bool:
+    return any(f.vendor == _VENDOR and (f.class_code or 0) >> 8 == _NVSWITCH_CLASS for f in host.functions)
 
 
 def _by_mig(

@@ -80,7 +80,7 @@ def test_the_command_serves_privately_and_stops_cleanly_on_sigterm(rig):
     kubelet = rig.start_kubelet()
     process = rig.spawn("--log-format=json")
     lists_everything(kubelet)
-    eventually(rig.paths.status_socket.exists)
+    eventually(lambda: sockets.is_listening(rig.paths.status_socket))
     eventually((rig.paths.state_dir / "state.json").exists)
     own = [*rig.paths.device_plugin_dir.glob("numa-*"), rig.paths.state_dir, *rig.paths.state_dir.iterdir()]
     assert {stat.S_IMODE(path.stat().st_mode) & 0o077 for path in own} == {0}

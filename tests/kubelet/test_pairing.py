@@ -61,3 +61,15 @@ def test_a_nic_goes_beside_a_card_that_only_the_pods_spec_ties_to_the_container(
     (rig.paths.kubelet_dir / "pods/pod").rmdir()
     rig.node.refresh()
     assert kubelet.prefer(NIC, sorted(kubelet.free(NIC)), 1) == [card("cb")]
+
+
+def test_pairs_are_kept_right_after_pods_with_cards_alone_have_gone(rig):
+    kubelet, chance, running = rig.start_agent(), random.Random(3), []
+    for number in range(80):
+        size, name = chance.choice([1, 2, 4]), f"pod{number}"
+        while len(kubelet.free(GAUDI)) < size:
+            kubelet.remove(running.pop(chance.randrange(len(running))))
+        got = kubelet.admit(name, dict.fromkeys([GAUDI, NIC][: chance.randint(1, 2)], size))
+        running.append(name)
+        rig.node.refresh()  # A real pod lives long enough for its folder to be seen.
+        assert switches(rig, got[GAUDI]) == switches(rig, got.get(NIC, got[GAUDI]))

@@ -174,3 +174,12 @@ def test_replicas_are_shared_between_the_apis_one_by_one():
         kubelet = rig.start_agent()
         kubelet.record("pod", {"amd.com/gpu": kubelet.allocate("amd.com/gpu", [f"{ONE}::0"])})
         eventually(lambda: {id for id in claimable(rig.node) if id.startswith(ONE)} == {f"{ONE}::1"})
+
+
+def test_a_finished_pod_stays_ended_between_the_removal_of_its_object_and_of_its_folder(rig):
+    kubelet = rig.start_agent()
+    kubelet.record("done", {GAUDI: kubelet.allocate(GAUDI, [ONE])})
+    rig.node.refresh()
+    rig.node.set_pods([pod("done", finished=True)])
+    rig.node.set_pods([])
+    assert rig.node.snapshot().holds == ()
