@@ -1,7 +1,9 @@
-"""Everything that the node knows, with what follows from it. It does no I/O and takes no lock."""
+"""Everything that the node knows, with what follows from it. It does no I/O."""
 
+import contextlib
 import functools
 import itertools
+import threading
 from collections import Counter
 from collections.abc import Iterator
 
@@ -19,6 +21,8 @@ from device_plugin.node.view import View
 
 
 class Ledger:
+    """Not thread-safe: threads share it through a LockedLedger."""
+
     def __init__(self, config: Config, saved: State) -> None:
         self.config = config
         self.catalogue = Catalogue(Inventory())
@@ -139,3 +143,56 @@ class Ledger:
                 f"Cannot spread devices: under topologyManagerPolicy {policy} the kubelet picks the NUMA "
                 "node, lowest first. Set that policy to none, or use placement: pack."
             )
+
+
+class LockedLedger:
+    """A ledger with its lock, its latest snapshot, and those who wait for the next one."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.lock = threading.Lock()
+        self._snapshot: Snapshot | None = None
+        self._listeners: list[threading.Event] = []
+        self._grant_listeners: list[threading.Event] = []
+
+    def snapshot(self) -> Snapshot:
+        with self.lock:
+            if self._snapshot is None:
+                self._snapshot = self.ledger.snapshot()
+            return self._snapshot
+
+    def subscribe(self, wake: threading.Event, *, to_grants: bool = False) -> None:
+        self._listeners = [*self._listeners, wake]
+        if to_grants:
+            self._grant_listeners = [*self._grant_listeners, wake]
+
+    def unsubscribe(self, wake: threading.Event) -> None:
+        self._listeners = [each for each in self._listeners if each is not wake]
+        self._grant_listeners = [each for each in self._grant_listeners if each is not wake]
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[Ledger]:
+        with self.changing_quietly() as ledger:
+            yield ledger
+        self.wake_listeners()
+
+    @contextlib.contextmanager
+    def changing_quietly(self) -> Iterator[Ledger]:
+        with self.lock:
+            try:
+                yield self.ledger
+            finally:
+                self.ledger.forget_derived()
+                self._snapshot = None
+
+    def wake_listeners(self) -> None:
+        for listener in self._listeners:
+            listener.set()
+
+    def wake_grant_listeners(self) -> None:
+        for listener in self._grant_listeners:
+            listener.set()
+
+    def forget_snapshot(self) -> None:
+        """The caller has the lock."""
+        self._snapshot = None

@@ -1,7 +1,6 @@
 """The one door to the ledger. Any thread may call any method; no I/O happens under the ledger's lock."""
 
 import contextlib
-import itertools
 import logging
 import threading
 import time
@@ -10,19 +9,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 import msgspec
 
 from device_plugin.config.schema import Config
-from device_plugin.host import checkpoint, files, kubelet
+from device_plugin.host import kubelet
 from device_plugin.model.errors import Refusal
 from device_plugin.model.grant import Grant
 from device_plugin.model.holds import Claim, CpuRequest, Pin, Pod
 from device_plugin.model.inventory import Inventory
 from device_plugin.model.paths import Paths
 from device_plugin.node import admission, claims
-from device_plugin.node.ledger import Ledger
+from device_plugin.node.follower import Follower
+from device_plugin.node.ledger import Ledger, LockedLedger
 from device_plugin.node.snapshot import NodeObject, Snapshot
 from device_plugin.node.state import State, StateFile
-
-REWRITE_WAIT = 2.0  # Every admission on the node waits while we wait for the kubelet's checkpoint.
-LEAVER_WAIT = 8.0  # With a scan, still inside the kubelet's 30 s. After a refusal it tries again.
 
 log = logging.getLogger(__name__)
 
@@ -37,42 +34,32 @@ class Node:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.paths = paths
-        self._checkpoint = str(paths.checkpoint)
         self._file = file
         self._clock = clock
         self._ledger = Ledger(config, saved)
+        self._locked = LockedLedger(self._ledger)
+        self._follower = Follower(paths, self._locked, clock)
         self._boot_state = saved
         self._saved: State | None = None
-        self._snapshot: Snapshot | None = None
-        self._lock = threading.Lock()
-        self._reading = threading.Lock()  # Keeps an older checkpoint from being loaded over a newer one.
         self._saving = threading.RLock()  # One change to claims or pins at a time, from check to disk.
-        self._listeners: list[threading.Event] = []
-        self._grant_listeners: list[threading.Event] = []
 
     def snapshot(self) -> Snapshot:
         """The same object comes back until something changes."""
-        with self._lock:
-            if self._snapshot is None:
-                self._snapshot = self._ledger.snapshot()
-            return self._snapshot
+        return self._locked.snapshot()
 
     def subscribe(self, wake: threading.Event, *, to_grants: bool = False) -> None:
         """Set `wake` after each change. An Allocate counts only on request: a woken thread slows it."""
-        self._listeners = [*self._listeners, wake]
-        if to_grants:
-            self._grant_listeners = [*self._grant_listeners, wake]
+        self._locked.subscribe(wake, to_grants=to_grants)
 
     def unsubscribe(self, wake: threading.Event) -> None:
-        self._listeners = [each for each in self._listeners if each is not wake]
-        self._grant_listeners = [each for each in self._grant_listeners if each is not wake]
+        self._locked.unsubscribe(wake)
 
     # What the scanner and the faces learn.
 
     def set_host(self, config: Config, inventory: Inventory, faults: dict[str, str]) -> None:
         ledger = self._ledger
         if (config, inventory, faults) != (ledger.config, ledger.catalogue.inventory, ledger.faults):
-            with self._changing():
+            with self._locked.changing():
                 ledger.config, ledger.faults = config, faults
                 if inventory != ledger.catalogue.inventory:
                     ledger.set_inventory(inventory)
@@ -95,7 +82,7 @@ class Node:
 
     def set_pods(self, pods: Iterable[Pod]) -> None:
         self._assign(pods={pod.uid: pod for pod in pods}, watches_pods=True)
-        self._find_ended()
+        self._follower.find_ended()
 
     def set_expected_claims(self, expected: Iterable[Claim]) -> None:
         """Claims that are allocated to this node's pods count from now on, before their prepare."""
@@ -104,15 +91,15 @@ class Node:
     def set_notice(self, topic: str, text: str | None) -> None:
         """Tell the operator of a lasting condition, or with None that it is over. It is logged once."""
         if self._ledger.notices.get(topic) != text:
-            with self._changing() as ledger:
+            with self._locked.changing() as ledger:
                 ledger.notices.pop(topic, None)
                 if text:
                     ledger.notices[topic] = text
 
     def refresh(self) -> None:
         """Catch up with the kubelet's checkpoint and pod folders."""
-        self._read_checkpoint()
-        self._find_ended()
+        self._follower.read_checkpoint()
+        self._follower.find_ended()
 
     def save(self, boot_state: State) -> None:
         """Save what no reply waits for, with the scanner's facts about this boot."""
@@ -125,11 +112,10 @@ class Node:
     def prefer(
         self, resource: str, available: Sequence[str], must_include: Sequence[str], size: int
     ) -> list[str]:
-        self._read_checkpoint()
+        self._follower.read_checkpoint()
         # The offer shows which of this resource are free, but not which of their partners.
-        if self._ledger.kubelet.records and kubelet.pod_folders(self.paths) != self._ledger.pod_folders:
-            self._find_ended()
-        with self._lock:
+        self._follower.find_ended_if_folders_changed()
+        with self._locked.lock:
             ids = admission.prefer(self._ledger, resource, available, must_include, size, self._clock())
             held = admission.doubly_given(self._ledger, resource, available) if self._ledger.pods else []
         if avoided := [hold.id for hold in held if hold.id not in ids]:
@@ -138,29 +124,30 @@ class Node:
 
     def allocate(self, resource: str, requests: Sequence[Sequence[str]]) -> list[Grant]:
         """Book the devices in memory, until the kubelet's checkpoint takes over. May be repeated."""
-        self._read_checkpoint()
+        self._follower.read_checkpoint()
         if self._ledger.pods:
-            self._refuse_double_grant(resource, [id for ids in requests for id in ids])
-        with self._lock:
+            self._follower.refuse_double_grant(resource, [id for ids in requests for id in ids])
+        with self._locked.lock:
             grants = admission.allocate(self._ledger, resource, requests, self._clock())
-            self._snapshot = None
-        for listener in self._grant_listeners:
-            listener.set()
+            self._locked.forget_snapshot()
+        self._locked.wake_grant_listeners()
         return grants
 
     def check_start(self, resource: str, ids: Collection[str]) -> None:
         self.refresh()
-        with self._lock:
+        with self._locked.lock:
             admission.check_start(self._ledger, resource, ids)
             wanted = admission.devices_of(self._ledger, resource, ids)
-        self._wait_for_leavers(wanted)
+        self._follower.wait_for_leavers(wanted)
 
     # Claims and CPUs. Each change is on disk before its call returns, or it did not happen.
 
     def prepare(self, claim: Claim, cpu_requests: Sequence[CpuRequest] = ()) -> Claim:
         """Return the claim with its CPUs, or raise Refusal. May be repeated."""
         self.refresh()
-        self._wait_for_leavers([(each.key, each.replica) for each in claim.devices if not each.admin])
+        self._follower.wait_for_leavers(
+            [(each.key, each.replica) for each in claim.devices if not each.admin]
+        )
         with self._saved_change() as ledger:
             ledger.claims[claim.uid] = booked = claims.admit(ledger, claim, cpu_requests)
         return booked
@@ -173,7 +160,7 @@ class Node:
 
     def pin(self, pod_uid: str, container: str, count: int, running_on: frozenset[int] = frozenset()) -> Pin:
         """Return a container's exclusive CPUs, the same at each of its restarts, or raise Refusal."""
-        self._read_checkpoint()
+        self._follower.read_checkpoint()
         with self._saved_change() as ledger:
             pin = ledger.pins.pop((pod_uid, container), None)
             if pin is None or len(pin.cpus) != count or not pin.cpus <= ledger.cpus.online:
@@ -188,49 +175,30 @@ class Node:
                 ledger.pins = {name: pin for name, pin in ledger.pins.items() if not is_over(pin)}
 
     @contextlib.contextmanager
-    def _changing(self) -> Iterator[Ledger]:
-        with self._changing_quietly() as ledger:
-            yield ledger
-        self._wake_listeners()
-
-    @contextlib.contextmanager
-    def _changing_quietly(self) -> Iterator[Ledger]:
-        with self._lock:
-            try:
-                yield self._ledger
-            finally:
-                self._ledger.forget_derived()
-                self._snapshot = None
-
-    def _wake_listeners(self) -> None:
-        for listener in self._listeners:
-            listener.set()
-
-    @contextlib.contextmanager
     def _saved_change(self) -> Iterator[Ledger]:
         """A refusal wakes nobody, or a listener that retries would spin while the disk is full."""
         with self._saving:
             before = dict(self._ledger.claims), dict(self._ledger.pins)
             try:
-                with self._changing_quietly() as ledger:
+                with self._locked.changing_quietly() as ledger:
                     yield ledger
                 if before != (ledger.claims, ledger.pins):
                     self._save()
             except Refusal:
-                with self._changing_quietly() as ledger:
+                with self._locked.changing_quietly() as ledger:
                     ledger.claims, ledger.pins = before
                 raise
-        self._wake_listeners()
+        self._locked.wake_listeners()
 
     def _assign(self, **values: object) -> None:
         if any(getattr(self._ledger, name) != value for name, value in values.items()):
-            with self._changing() as ledger:
+            with self._locked.changing() as ledger:
                 for name, value in values.items():
                     setattr(ledger, name, value)
 
     def _save(self) -> None:
         with self._saving:
-            with self._lock:
+            with self._locked.lock:
                 state = msgspec.structs.replace(
                     self._boot_state,
                     claims=tuple(self._ledger.claims.values()),
@@ -252,85 +220,3 @@ class Node:
                 raise Refusal(problem) from error
             self._saved = state
             self.set_notice("state", None)
-
-    def _read_checkpoint(self) -> None:
-        holds = self._ledger.kubelet
-        if files.stamp(self._checkpoint) == holds.stamp:
-            return
-        with self._reading:
-            # Stamp before reading: a write in between then costs one more read, and hides nothing.
-            if (stamp := files.stamp(self._checkpoint)) == holds.stamp:
-                return
-            try:
-                found, damage = checkpoint.read(self.paths.checkpoint), None
-            except checkpoint.DamagedCheckpoint as error:
-                found = None
-                damage = (
-                    f"{self._checkpoint} is damaged ({error}). The kubelet rewrites it after our next list."
-                )
-            written = self._clock() - max(0, time.time() - stamp.mtime_ns / 1e9) if stamp else 0
-            folders = kubelet.pod_folders(self.paths)
-            kubelet_start = checkpoint.writer_start(self.paths, stamp)
-            with self._changing() as ledger:
-                if damage and not holds.damage:
-                    ledger.resends.update(ledger.offered_ids.keys())
-                holds.damage = damage
-                freed = holds.load(found, stamp, ledger.catalogue, written, kubelet_start, folders or ())
-                ledger.leavers.add(freed if ledger.watches_pods else ())
-                ledger.released_pods.clear()
-                self._settle(folders)
-
-    def _find_ended(self) -> None:
-        with self._reading:
-            folders = kubelet.pod_folders(self.paths)
-            with self._lock:
-                changed = self._settle(folders)
-        if changed:
-            self._wake_listeners()
-
-    def _settle(self, folders: frozenset[str] | None) -> bool:
-        ledger, now = self._ledger, self._clock()
-        ledger.pod_folders = folders or frozenset()
-        ended = ledger.kubelet.find_ended(ledger.pods, folders, now)
-        ledger.leavers.settle(ledger.pods, ledger.pod_folders, now)
-        dropped, resend = ledger.kubelet.settle(now)
-        ledger.resends.update(resend)
-        if changed := ended or dropped or bool(resend):
-            ledger.forget_derived()
-            self._snapshot = None
-        return changed
-
-    def _wait_for_leavers(self, wanted: Sequence[tuple[str, str | None]]) -> None:
-        ledger, deadline = self._ledger, time.monotonic() + LEAVER_WAIT
-        for attempt in itertools.count():
-            with self._lock:
-                if not (holds := ledger.leavers.against(wanted, ledger.catalogue)):
-                    return
-                holder = ledger.view.holder(holds[0])
-            problem = f"the last holder of {holds[0].key} is still stopping: {holder}"
-            if time.monotonic() >= deadline:
-                raise Refusal(f"{problem}. The kubelet will try again.")
-            if not attempt:
-                log.info("Waiting, as %s.", problem)
-            time.sleep(0.1)
-            self._find_ended()
-
-    def _refuse_double_grant(self, resource: str, ids: Sequence[str]) -> None:
-        """The kubelet drops ended pods before it allocates, so a holder that it records now is alive."""
-        with self._lock:
-            if not admission.doubly_given(self._ledger, resource, ids):
-                return
-        holds = self._ledger.kubelet
-        before = holds.stamp
-        with self._changing() as ledger:
-            ledger.resends[resource] += 1
-        deadline = time.monotonic() + REWRITE_WAIT
-        while holds.stamp == before and time.monotonic() < deadline:
-            time.sleep(0.005)
-            self._read_checkpoint()
-        with self._lock:
-            if holds.stamp != before and (found := admission.doubly_given(ledger, resource, ids)):
-                raise Refusal(
-                    f"{resource} {found[0].id} is held by {ledger.view.holder(found[0])}. The kubelet "
-                    "picked it twice, as it can when its pod-resources List is polled. Recreate the pod."
-                )

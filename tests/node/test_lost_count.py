@@ -5,7 +5,7 @@ import pytest
 
 from device_plugin.model.errors import Refusal
 from device_plugin.model.holds import Pod
-from device_plugin.node import leavers, node
+from device_plugin.node import follower, leavers
 from tests.rig import GAUDI, Clock, card, claim_of, eventually
 
 ONE = card("18")
@@ -14,7 +14,7 @@ ONE = card("18")
 @pytest.fixture
 def clock(rig, monkeypatch):
     """The pod `old` has a card, and the agent has saved that."""
-    monkeypatch.setattr(node, "LEAVER_WAIT", 0.2)
+    monkeypatch.setattr(follower, "LEAVER_WAIT", 0.2)
     clock = Clock()
     kubelet = rig.start_agent(clock)
     kubelet.record("old", {GAUDI: kubelet.allocate(GAUDI, [ONE])})
