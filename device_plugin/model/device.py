@@ -53,6 +53,11 @@ class Device(msgspec.Struct, frozen=True, kw_only=True):
         """The physical identity, whichever API, pool or ID names the device."""
         return self.address if self.partition is None else f"{self.address}/{self.partition}"
 
+    @property
+    def replica_stem(self) -> str:
+        """What each replica's ID starts with."""
+        return self.replica_prefix or f"{self.id}::"
+
 
 def card_of(key: str) -> str:
     """Return the PCI address in a device's key."""

@@ -11,8 +11,8 @@ from device_plugin.placement.devices import Layout
 class Catalogue:
     def __init__(self, inventory: Inventory) -> None:
         self.inventory = inventory
-        self.devices = {device.key: device for device in inventory.devices}
-        self.offers = {offer.device.key: offer for offer in inventory.offers}
+        self.devices = inventory.devices_by_key
+        self.offers = inventory.offers_by_key
         self.pools: dict[str, dict[str, Offer]] = {}  # By resource, then ID.
         for offer in inventory.offers:
             self.pools.setdefault(offer.resource, {}).update(dict.fromkeys(offer.ids, offer))
@@ -20,7 +20,7 @@ class Catalogue:
         self.present = [device for device in inventory.devices if device.key not in inventory.absent]
         self.node_owners = {node: device for device in self.present for node in device.nodes}
         self._by_id = {device.id: device for device in inventory.devices}
-        self._by_prefix = {d.replica_prefix or f"{d.id}::": d for d in inventory.devices}
+        self._by_stem = {device.replica_stem: device for device in inventory.devices}
 
     @functools.cached_property
     def layout(self) -> Layout:
@@ -28,7 +28,7 @@ class Catalogue:
 
     def named(self, id: str) -> Device | None:
         """Return the device that has this ID, or a replica with it under any config."""
-        return self._by_id.get(id) or self._by_prefix.get(id.rstrip(string.digits))
+        return self._by_id.get(id) or self._by_stem.get(id.rstrip(string.digits))
 
     def is_share(self, resource: str, id: str, key: str) -> bool:
         """Tell whether the ID stands for a share of the device, and not for all of it."""

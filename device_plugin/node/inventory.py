@@ -61,11 +61,12 @@ def build(host: Host, config: Config, devices: Iterable[Device], *, simulated: b
 
 def _offer(host: Host, config: Config, device: Device, pool: pools.Membership, simulated: bool) -> Offer:
     grant = FAMILIES[device.family].grant(host, config, device, pool.resource)
-    prefix = device.replica_prefix or f"{device.id}::"
     return Offer(
         device=device,
         resource=pool.resource,
-        ids=tuple(f"{prefix}{n}" for n in range(pool.replicas)) if pool.replicas > 1 else (device.id,),
+        ids=tuple(f"{device.replica_stem}{n}" for n in range(pool.replicas))
+        if pool.replicas > 1
+        else (device.id,),
         grant=_harmless(grant) if simulated else grant,
         one_per_container=pool.one_per_container,
         every_device=pool.every_device,
