@@ -49,15 +49,12 @@ def preload() -> None:
 
 
 def describe(key: str, interface_name: str, rdma_device: str | None) -> NicMove:
-    """Check that an interface can be moved, and say how the host has it."""
+    """Check that an interface can be moved, and say how to find it again."""
     with _netlink() as ip:
         link = _read(ip, _named(ip, interface_name), key, rdma_device)
     return NicMove(
         key=key,
         host_name=link.name,
-        host_mtu=link.mtu,
-        host_addresses=tuple(link.addresses),
-        host_up=link.up,
         mac=link.mac,
         rdma_device=rdma_device,
     )

@@ -52,13 +52,10 @@ class CpuRequest(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class NicMove(msgspec.Struct, frozen=True, kw_only=True):
-    """A NIC to move into a pod: how the claim wants it there, and how the host had it."""
+    """A NIC to move into a pod: how the host names it, and how the claim wants it there."""
 
     key: str
     host_name: str
-    host_mtu: int | None = None
-    host_addresses: tuple[str, ...] = ()
-    host_up: bool = False
     mac: str | None = None
     rdma_device: str | None = None
     name: str | None = None
