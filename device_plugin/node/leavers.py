@@ -11,7 +11,7 @@ from device_plugin.node.kubelet_holds import holds_of
 from device_plugin.node.records import Record
 from device_plugin.node.view import HoldIndex
 
-LEAVE_SECONDS = 30  # A pod's default grace period. A stuck volume can keep its folder for ever.
+LEAVE_SECONDS = 60  # Twice a pod's default grace period. A stuck volume can keep its folder for ever.
 
 
 class Leavers:

@@ -154,7 +154,7 @@ def test_kubelet_that_starts_before_the_agent_fails_only_the_pods_it_must_check(
 @pytest.mark.kubelet(policy="none")
 def test_container_waits_for_the_cards_of_a_pod_that_was_deleted_by_force(agent, cluster, witness):
     agent.start(simulate="reference", wait_for={GAUDI: 8})
-    old = cluster.run_pod("old", {GAUDI: 8}, command=IGNORES_SIGTERM, terminationGracePeriodSeconds=30)
+    old = cluster.run_pod("old", {GAUDI: 8}, command=IGNORES_SIGTERM, terminationGracePeriodSeconds=3)
     new = cluster.create_pod("new", {GAUDI: 8})
     old.delete(force=True)
 
