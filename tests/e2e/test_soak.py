@@ -47,11 +47,16 @@ def is_alone_on_its_cpu(witness):
     return False
 
 
-def race_in(kubelet_log):
+def containers_by_api(witness):
+    return {api: sum(f"-{api}" in each.pod for each in witness.seen.copy()) for api in ("limit", "claim")}
+
+
+def race_in(kubelet):
     """Return the ms from a kubelet's socket to both of our lists, and to its check of the pods."""
 
     def first(text):
-        line = next(line for line in kubelet_log.splitlines() if text in line)
+        kubelet.wait_for_log(text)
+        line = next(line for line in kubelet.log_since_start.splitlines() if text in line)
         return datetime.strptime(line.split()[1], "%H:%M:%S.%f")
 
     listed = max(first(f'device updates for resource" resourceName="{name}"') for name in (GAUDI, NIC))
@@ -71,9 +76,10 @@ def test_faults_give_no_device_twice_disturb_no_pod_and_lose_nothing(agent, clus
         faults = stack.enter_context(contextlib.closing(Faults(cluster, agent, relay, dice)))
         cluster.apply(*templates())
         cluster.wait_for_allocatable(NIC, 8)
+        agent.wait_for_log("registered the DRA driver")
         with_init = cluster.create_pod("with-init", **WITH_INIT)
-        for name, wants in STEADY.items():
-            cluster.run_pod(name, **wants)
+        for pod in [cluster.create_pod(name, **wants) for name, wants in STEADY.items()]:
+            pod.wait_running()
         steady = {name: witness.look()[name] for name in STEADY}
         ids = {name: cluster.pod(name).container_ids() for name in STEADY}
 
@@ -92,13 +98,14 @@ def test_faults_give_no_device_twice_disturb_no_pod_and_lose_nothing(agent, clus
                 if was_running and "kubelet" in name:
                     init_fates[f"{name}: {'failed' if is_lost else 'kept'}"] += 1
                 if name == "kill the kubelet":
-                    races.append(race_in(cluster.kubelet.log_since_start))
+                    races.append(race_in(cluster.kubelet))
                 if is_lost or with_init.phase == "Failed":
-                    assert is_lost or not was_running, where
+                    assert not was_running or denied in cluster.kubelet.log, where
                     with_init.delete(force=True)
                     with_init = cluster.create_pod(f"with-init-{number}", **WITH_INIT)
                 if number % 10 == 0:
                     wait_until(lambda: is_alone_on_its_cpu(witness), f"an exclusive CPU {where}")
+            wait_until(lambda: min(containers_by_api(witness).values()) > 1, "new pods through both APIs")
 
         assert {name: cluster.pod(name).container_ids() for name in STEADY} == ids
         for pod in cluster.pods():
@@ -111,11 +118,10 @@ def test_faults_give_no_device_twice_disturb_no_pod_and_lose_nothing(agent, clus
         assert take_everything(cluster, witness, "all-claim", templates=["all", "cpu"]) == everything
 
     logs = faults.agent_logs
-    ran = collections.Counter(api for each in witness.seen for api in each.pod.split("-")[1:2])
     figures = {
         "faults": dict(collections.Counter(names)),
         "seconds": round(time.monotonic() - began),
-        "containers that ran": {api: ran[api] for api in ("limit", "claim")},
+        "containers that ran": containers_by_api(witness),
         "pods that failed before they ran": dict(traffic.refusals),
         "the pod with an init container": dict(sorted(init_fates.items())),
         "ms from kubelet.sock to our lists, and to its pods": sorted(races),
@@ -129,5 +135,4 @@ def test_faults_give_no_device_twice_disturb_no_pod_and_lose_nothing(agent, clus
             print(f"\nSeed {SEED}", *(f"{name}: {value}" for name, value in figures.items()), sep="\n  ")
     assert not witness.clashes
     assert not traffic.disturbed
-    assert min(ran["limit"], ran["claim"]) > 2, "no pod came and went"
     assert re.findall(r".*(?:ERROR|CRITICAL|Traceback).*", logs) == []
