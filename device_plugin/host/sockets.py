@@ -14,6 +14,8 @@ from device_plugin.host.files import stamp
 from device_plugin.model.errors import UserError
 
 MAX_PATH = 107  # sun_path, less its final NUL.
+# Pings that estimate the bandwidth are no use on a Unix socket, and cost each call a tenth of its time.
+_SERVER_OPTIONS = [("grpc.http2.bdp_probe", 0)]
 
 
 def check_length(path: Path) -> None:
@@ -59,7 +61,7 @@ class Server:
             trial.bind(str(path))
         path.unlink(missing_ok=True)
         self._workers = ThreadPoolExecutor(16, thread_name_prefix="rpc")
-        self._server = grpc.server(self._workers, interceptors=list(interceptors))
+        self._server = grpc.server(self._workers, interceptors=list(interceptors), options=_SERVER_OPTIONS)
         add_services(self._server)
         try:
             self._server.add_insecure_port(_target(path))

@@ -175,3 +175,13 @@ def test_any_folders_that_the_kubelet_can_use_will_do(rig):
     eventually(lambda: "`status` cannot reach this agent" in rig.log())
     lists_everything(kubelet)
     assert process.poll() is None
+
+
+def test_the_longest_list_and_offer_that_the_limits_allow_get_through():
+    pool = {"resource": "amd.com/gpu", "family": "amd", "replicas": 1024}
+    with Rig("empty", {"pools": [pool]}) as rig:
+        for number in range(32):
+            rig.sysfs.amd(card(f"{16 + number:02x}"), card=number, render=128 + number)
+        kubelet = rig.start_agent()
+        assert len(kubelet.healthy("amd.com/gpu")) == 32_768
+        assert len(kubelet.admit("pod", {"amd.com/gpu": 2})["amd.com/gpu"].answer.devices) == 5
