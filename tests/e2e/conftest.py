@@ -27,10 +27,12 @@ def pytest_configure(config):
         config.addinivalue_line("markers", marker)
 
 
-def _belongs_in_this_run(item):
-    if item.get_closest_marker("dra") and not serves_dra(VERSION):
-        return False
-    return not os.environ["E2E_EVERY_VERSION_ONLY"] or item.get_closest_marker("every_version")
+def _part_of(items):
+    """Return the tests of this run. Two clusters share those of one version as `even` and `odd`."""
+    possible = [item for item in items if serves_dra(VERSION) or not item.get_closest_marker("dra")]
+    marked = [item for item in possible if item.get_closest_marker("every_version")]
+    parts = {"all": possible, "even": possible[::2], "odd": possible[1::2], "every_version": marked}
+    return parts[os.environ["E2E_PART"]]
 
 
 def _needs_image(item):
@@ -41,9 +43,10 @@ def _needs_image(item):
 def pytest_collection_modifyitems(config, items):
     if not VERSION:
         return
-    config.hook.pytest_deselected(items=[item for item in items if not _belongs_in_this_run(item)])
+    chosen = _part_of(items)
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
     # Tests of the image go last, so that it is built while the others run.
-    items[:] = sorted(filter(_belongs_in_this_run, items), key=_needs_image)
+    items[:] = sorted(chosen, key=_needs_image)
     if any(map(_needs_image, items)) and not config.option.collectonly:
         shipped_image.request()
 
