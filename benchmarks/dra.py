@@ -10,6 +10,7 @@ from tests.dra import controller_load
 
 CALLS = 30
 IDLE_SECONDS = 12  # Past one full scan of the host.
+CONTROLLER_RUNS = 5
 
 
 def run():
@@ -54,7 +55,10 @@ def _cycle(cluster, name, devices):
 
 
 def _controller():
-    usual, large = map(controller_load.measure, (100, 1000))
+    runs = [[controller_load.measure(nodes) for nodes in (100, 1000)] for _ in range(CONTROLLER_RUNS)]
+    usual, large = (
+        {key: median(run[key] for run in size) for key in size[0]} for size in zip(*runs, strict=True)
+    )
     for figure, key in (("First request to all pools", "first_reconcile"), ("A new domain's pool", "join")):
         yield growth(figure, large[f"{key}_seconds"], usual[f"{key}_seconds"], "ms")
     yield growth("Peak memory", large["peak_rss_mib"] * 2**20, usual["peak_rss_mib"] * 2**20, "MiB")

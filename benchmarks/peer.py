@@ -12,7 +12,7 @@ from benchmarks import shapes
 from benchmarks.choice import new_requests
 from benchmarks.quality import Pods, crossing
 from benchmarks.shapes import NVIDIA
-from benchmarks.stage import Stage, agent, in_turns, preference, timed
+from benchmarks.stage import Stage, agent, empty_plugin, in_turns, preference, timed
 from benchmarks.table import Row, Table, alone, show
 
 CALL_SECONDS = 20  # It tries every way to partition the GPUs.
@@ -25,12 +25,14 @@ mount --bind "$1" /var/lib/kubelet/device-plugins && mount --bind "$2/sys" /sys 
 
 
 def run(command):
-    with _both(command, 8) as stages:
+    with _both(command, 8) as stages, empty_plugin() as floor:
         ids = sorted(stages[0].kubelet.healthy(NVIDIA))
         chance = random.Random(0)
         whole = [preference(chance.sample(ids, 8), 4) for _ in range(200)]
+        ours, theirs, empty = map(median, in_turns([*_calls(stages), floor.GetPreferredAllocation], whole))
         rows = [
-            _faster("4 of 8 GPUs, all free", *map(median, in_turns(_calls(stages), whole)), 3),
+            _faster("4 of 8 GPUs, all free", ours, theirs, 3),
+            _faster("The floor, for the same requests", empty, theirs),
             _faster(
                 "4 of 8 GPUs, 5 to 8 free", *map(median, in_turns(_calls(stages), new_requests(ids, [4])))
             ),

@@ -14,6 +14,7 @@ from device_plugin.nri.workloads import PostEvent
 log = logging.getLogger(__name__)
 
 RECONNECT_SECONDS = 0.5  # Containers start unpinned while we are away.
+UNHURRIED_SECONDS = 5.0  # While the config has no CPUs and nothing is claimed.
 HANDSHAKE_SECONDS = 30.0  # The runtime lists every container first, and drops a failed Synchronize silently.
 TIDY_SECONDS = 1.0  # Nothing tells us when a pod's folder or its network namespace goes.
 COURIER_DELAY = 1.0  # Most changes are followed by a hook at once, whose reply costs the runtime nothing.
@@ -45,6 +46,7 @@ class NriFace:
         self._hooks.nics.stop()
 
     def _serve(self) -> None:
+        self._serving.period = RECONNECT_SECONDS if self._is_needed() else UNHURRIED_SECONDS
         if (connection := self._connect()) is None:
             self._node.set_nri_connected(False)
             return
@@ -67,7 +69,16 @@ class NriFace:
             log.warning("NRI is not connected: %s. Trying again.", problem)
         self._last_problem = problem
 
+    def _is_needed(self) -> bool:
+        snapshot = self._node.snapshot()
+        return (
+            snapshot.config.cpu.enabled or bool(snapshot.pins) or any(hold.claim for hold in snapshot.holds)
+        )
+
     def _tidy(self) -> None:
+        if self._serving.period == UNHURRIED_SECONDS and self._is_needed():
+            self._serving.period = RECONNECT_SECONDS
+            self._serving.wake.set()
         self._tidying.period = TIDY_SECONDS
         if not self._hooks.tidy():
             self._stale_since = None
