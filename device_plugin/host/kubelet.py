@@ -1,6 +1,7 @@
 """Reads how the kubelet is set up, and which pods it still has."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from device_plugin.host import files, processes
 from device_plugin.model.cpus import parse_list
 from device_plugin.model.paths import Paths
 
+_POD_CGROUP = re.compile(r"(?:kubepods(?:-[a-z]+)?-)?pod([-_\w]+)(?:\.slice)?")  # By cgroupfs or systemd.
 _FLAGS = {
     "--topology-manager-policy": "topologyManagerPolicy",
     "--topology-manager-scope": "topologyManagerScope",
@@ -69,6 +71,18 @@ def pod_folders(paths: Paths) -> frozenset[str] | None:
         return frozenset(os.listdir(paths.kubelet_dir / "pods"))
     except OSError:
         return None
+
+
+def pods_with_cgroups(root: Path) -> frozenset[str] | None:
+    """Return the UIDs of the pods that may have processes, or None if the host shows no pod's cgroup.
+
+    The kubelet removes a finished pod's cgroup, while its folder stays until the pod is deleted.
+    """
+    cgroups = root / "sys/fs/cgroup"
+    tops = [*cgroups.glob("kubepods*/"), *cgroups.glob("cpu/kubepods*/")]  # Version 2, and version 1.
+    groups = (group.name for top in tops for depth in ("*/", "*/*/") for group in top.glob(depth))
+    uids = (match[1].replace("_", "-") for name in groups if (match := _POD_CGROUP.fullmatch(name)))
+    return frozenset(uids) if tops else None
 
 
 def cpu_manager_policy(paths: Paths) -> str | None:

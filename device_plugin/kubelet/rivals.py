@@ -68,6 +68,10 @@ class Rivals:
         self._last_seen = {rival: at for rival, at in self._last_seen.items() if now - at < GONE_SECONDS}
         return list(self._last_seen)
 
+    def steady_for(self, now: float) -> float:
+        """Return the seconds since a plugin last came or went."""
+        return now - self._changed_at
+
     def overrule(self, family: str) -> list[Rival]:
         """Forget the family's other device plugin, whose name we take back. Return the rivals left."""
         its = {rival.socket for rival in self._found if rival.family == family}

@@ -8,6 +8,8 @@ from device_plugin.model.holds import Hold
 from device_plugin.node.node import Node
 from device_plugin.node.snapshot import Snapshot
 
+REGISTER_SECONDS = 2  # A plugin that is known only by its socket has taken its names by then.
+
 log = logging.getLogger(__name__)
 
 
@@ -25,14 +27,17 @@ class Standby:
         rivals = self._rivals.look(snapshot.inventory, streamed, now)
         displaced: set[str] = set()
         for rival in rivals:
-            if _would_give_twice(rival, snapshot):
+            names = rival.resources
+            if names is None and self._rivals.steady_for(now) > REGISTER_SECONDS:
+                names = frozenset(name for name, family in self._families.items() if family == rival.family)
+            if _would_give_twice(rival, names or (), snapshot):
                 log.error(
                     "Taking the name back from %s, which cannot see the devices that our pods hold. "
                     "Remove it, or restart it once those pods have ended.",
                     rival.name,
                 )
                 rivals = self._rivals.overrule(rival.family)
-                displaced.update(rival.resources or ())
+                displaced.update(names or ())
         self._node.set_standby({rival.family: rival.name for rival in rivals})
         muted = {resource for rival in rivals for resource in rival.resources or ()}
         unsure = {rival.family for rival in rivals if rival.resources is None}
@@ -42,9 +47,9 @@ class Standby:
         return displaced
 
 
-def _would_give_twice(rival: Rival, snapshot: Snapshot) -> bool:
+def _would_give_twice(rival: Rival, names: Collection[str], snapshot: Snapshot) -> bool:
     """Such as a vendor's plugin with serial numbers that comes back after we have started a pod."""
-    offers = {o.device.key: o for o in snapshot.inventory.offers if o.resource in (rival.resources or ())}
+    offers = {o.device.key: o for o in snapshot.inventory.offers if o.resource in names}
 
     def is_hidden_from_it(hold: Hold) -> bool:
         if hold.claim:

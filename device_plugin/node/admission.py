@@ -74,7 +74,8 @@ def allocate(
 def doubly_given(ledger: Ledger, resource: str, ids: Collection[str]) -> list[Hold]:
     """Return the holds of running pods on IDs that the kubelet is about to give out again."""
     held = ledger.view.kubelet_ids.get(resource, {})
-    return [hold for id in ids for hold in held.get(id, ()) if ledger.is_running(hold)]
+    running = (hold for id in ids for hold in held.get(id, ()) if ledger.is_running(hold))
+    return [hold for hold in running if not foresight.is_handed_on(ledger, hold)]
 
 
 def devices_of(ledger: Ledger, resource: str, ids: Collection[str]) -> list[tuple[str, str | None]]:
@@ -149,5 +150,7 @@ def _keys(ledger: Ledger, resource: str, id: str, request_size: int) -> Keys:
             raise Refusal(f"{resource} is shared, and failRequestsGreaterThanOne is set. Ask for 1.")
     if offer and offer.every_device:
         together = (key for key, each in offers.items() if each.every_device and each.resource == resource)
-        return tuple(key for key in together if key not in withheld)
+        # A pod from before a change of pools may still have one of the others to itself.
+        whole = {hold.key for hold in ledger.view.holds.all if hold.shared_as is None}
+        return tuple(key for key in together if key in keys or not (key in withheld or key in whole))
     return keys

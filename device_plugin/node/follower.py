@@ -60,8 +60,12 @@ class Follower:
     def find_ended(self) -> None:
         """Free what ended pods and failed admissions held."""
         with self._reading:
-            folders = kubelet.pod_folders(self._paths)
+            folders, holds = kubelet.pod_folders(self._paths), self._ledger.kubelet
+            has_forgotten = any(record.forgotten for record in holds.records)
+            running = kubelet.pods_with_cgroups(self._paths.host_root) if has_forgotten else None
             with self._locked.lock:
+                if running is not None:
+                    holds.end_forgotten(running)
                 changed = self._settle(folders)
         if changed:
             self._locked.wake_listeners()

@@ -1,5 +1,6 @@
 """Reads from a pod's spec what the checkpoint alone cannot tell about the container being admitted."""
 
+from device_plugin.model.holds import Hold
 from device_plugin.node.ledger import Ledger
 
 
@@ -26,3 +27,13 @@ def devices_in_hand(ledger: Ledger, resource: str) -> list[str]:
                 got, pool = recorded.get((limits.container, name), ()), reusable.get(name, set())
                 reusable[name] = pool.union(got) if limits.hands_on else pool.difference(got)
     return []
+
+
+def is_handed_on(ledger: Ledger, hold: Hold) -> bool:
+    """Tell whether the holder is an init container of a pod whose admission is still under way."""
+    uid = hold.pod_uids[0]
+    asking = [limits for limits in ledger.pods[uid].limits if hold.resource in limits.resources]
+    if not any(limits.hands_on and limits.container == hold.container for limits in asking):
+        return False
+    recorded = {record.identity for record in ledger.kubelet.live()}
+    return any((uid, limits.container, hold.resource) not in recorded for limits in asking)

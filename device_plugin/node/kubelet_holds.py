@@ -80,6 +80,11 @@ class KubeletHolds:
         self.records = records.resolve(entries, catalogue, self.records) + forgotten
         self._note_aliases()
 
+    def end_forgotten(self, running: Collection[str]) -> None:
+        """Without an API server, only its processes show whether a pod that the kubelet forgot is over."""
+        recorded = {record.entry.pod_uid for record in self.records if not record.forgotten}
+        self._finished |= self._pod_uids().difference(recorded, running)
+
     def find_ended(self, pods: Mapping[str, Pod], folders: frozenset[str] | None, now: float) -> bool:
         """A pod's absence from the API server proves nothing. Return whether anything changed."""
         ended = set()

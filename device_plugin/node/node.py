@@ -127,9 +127,15 @@ class Node:
         self._follower.read_checkpoint()
         if self._ledger.pods:
             self._follower.refuse_double_grant(resource, [id for ids in requests for id in ids])
-        with self._locked.lock:
-            grants = admission.allocate(self._ledger, resource, requests, self._clock())
-            self._locked.forget_snapshot()
+        try:
+            with self._locked.lock:
+                grants = admission.allocate(self._ledger, resource, requests, self._clock())
+                self._locked.forget_snapshot()
+        except Refusal:
+            # The ID may be Healthy only for a pod that has ended, which the next checkpoint will show.
+            with self._locked.changing() as ledger:
+                ledger.resends[resource] += 1
+            raise
         self._locked.wake_grant_listeners()
         return grants
 

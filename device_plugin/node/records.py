@@ -36,9 +36,9 @@ def resolve(entries: Iterable[Entry], catalogue: Catalogue, earlier: Iterable[Re
         known = meanings.setdefault((entry.pod_uid, entry.resource), {})
         for id in entry.numa_nodes:
             if (device := catalogue.named(id)) and len(known.get(id, ())) < 2:
-                offer = catalogue.offers.get(device.key)
-                others = _in_answer(entry, catalogue) if offer and offer.every_device else []
-                known[id] = tuple(dict.fromkeys(each.key for each in (device, *others)))
+                offer, is_new = catalogue.offers.get(device.key), not known.get(id)
+                others = _pool_mates(entry, catalogue) if offer and offer.every_device and is_new else []
+                known[id] = tuple(dict.fromkeys((device.key, *others)))
         if foreign := sorted(id for id in entry.numa_nodes if not known.get(id)):
             accounted = {key for id in entry.numa_nodes for key in known.get(id, ())}
             devices = [device for device in _in_answer(entry, catalogue) if device.key not in accounted]
@@ -59,6 +59,12 @@ def stale_node(record: Record, catalogue: Catalogue) -> str | None:
         if node in catalogue.node_owners or node.rstrip(string.digits) in numbered:
             return node
     return None
+
+
+def _pool_mates(entry: Entry, catalogue: Catalogue) -> list[str]:
+    """Return the devices in the answer that are of the entry's own pool."""
+    offers = (catalogue.offers.get(device.key) for device in _in_answer(entry, catalogue))
+    return [offer.device.key for offer in offers if offer and offer.resource == entry.resource]
 
 
 def _in_answer(entry: Entry, catalogue: Catalogue) -> list[Device]:

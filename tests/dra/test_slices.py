@@ -204,6 +204,6 @@ def test_odd_device_stays_within_every_limit_and_keeps_what_classes_read(family,
 
 def test_slices_go_when_the_agent_restarts_with_dra_off_and_a_claim_prepared(driver):
     driver.start().prepare("a", result(card("18")))
-    driver.start({"api": "device-plugin"})
-    eventually(lambda: not driver.slices())
+    driver.start({"api": "device-plugin"}, wait=False)
+    eventually(lambda: not driver.slices() and sockets.is_listening(driver.registry_socket))
     assert driver.unprepare("a") == ""

@@ -4,9 +4,11 @@ import os
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
+from device_plugin.host.kubelet import pods_with_cgroups
 from device_plugin.simulate.hosts import write_host
 from device_plugin.simulate.sysfs import Sysfs
 from tests.dra.claims import claim, request
@@ -189,3 +191,10 @@ def test_card_that_a_list_call_frees_is_passed_over_or_refused(agent, cluster, w
     message = cluster.create_pod("third", {GAUDI: 1}).wait_failed()["message"]
     assert "held by container main of pod default/first" in message
     assert "picked it twice" in message
+
+
+def test_only_a_pod_that_runs_has_a_cgroup(cluster):
+    running = cluster.run_pod("running")
+    cluster.create_pod("finished", command="true").wait_succeeded()
+    only = {running.get()["metadata"]["uid"]}
+    wait_until(lambda: pods_with_cgroups(Path("/")) == only, "the finished pod's cgroup to go")

@@ -169,3 +169,38 @@ def test_one_unit_gives_every_working_nic_and_holds_them_all():
         rig.reconfigure({})
         kubelet.wait(lambda: len(kubelet.lists[NIC]) == 8 and unhealthy(kubelet, NIC) == set(nics[:2]))
         kubelet.pre_start("rdma/all", got.ids)
+
+
+def test_one_unit_leaves_out_a_nic_that_an_older_pod_has_to_itself(rig):
+    kubelet, nics = rig.start_agent(), [card("19"), card("3d")]
+    kubelet.record("old", {NIC: kubelet.allocate(NIC, nics[:1])})
+    pool = {"resource": "rdma/all", "family": "nic", "addresses": nics, "replicas": 2, "everyDevice": True}
+    rig.reconfigure({"pools": [pool]})
+    kubelet.wait(lambda: len(kubelet.healthy("rdma/all")) == 2)
+    assert kubelet.admit("new", {"rdma/all": 1})["rdma/all"].answer.envs["PCIDEVICE_RDMA_ALL"] == nics[1]
+
+
+@pytest.mark.parametrize("every_device", [False, True])
+def test_a_share_of_a_nic_never_becomes_another_pools_nic_by_a_renumbering(every_device):
+    pool = {"resource": "rdma/all", "family": "nic", "addresses": [card("19")], "replicas": 2}
+    with Rig(config={"pools": [pool | {"everyDevice": every_device}]}) as rig:
+        kubelet = rig.start_agent()
+        ids = kubelet.admit("pod", {"rdma/all": 1})["rdma/all"].ids
+        kubelet.pre_start("rdma/all", ids)
+        for address in (card("19"), card("3d")):
+            rig.sysfs.unbind(address)
+        rig.sysfs.nic(card("19"), name="rail0", verbs=9)
+        rig.sysfs.nic(card("3d"), name="rail1", verbs=8)
+        with pytest.raises(grpc.RpcError, match="renumbered"):
+            kubelet.pre_start("rdma/all", ids)
+
+
+def test_a_cordoned_card_of_a_pod_that_ended_unseen_fails_one_pod_at_most(rig):
+    kubelet = rig.start_agent()
+    kubelet.record("job", {GAUDI: kubelet.allocate(GAUDI, [card("18")])})
+    rig.reconfigure({"cordon": [card("18"), card("db")]})
+    kubelet.wait(lambda: unhealthy(kubelet) == {card("db")})
+    kubelet.allocations.clear()
+    with pytest.raises(grpc.RpcError, match="is cordoned"):
+        kubelet.allocate(GAUDI, [card("18")])
+    kubelet.wait(lambda: unhealthy(kubelet) == {card("18"), card("db")})

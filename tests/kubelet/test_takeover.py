@@ -195,3 +195,14 @@ def test_shares_of_a_single_nic_from_the_rdma_plugin_stay_shares():
         kubelet = rig.start_agent()
         assert len(kubelet.free("rdma/shared")) == 3
         kubelet.pre_start("rdma/shared", ["3"])
+
+
+def test_a_plugin_with_our_ids_does_not_get_the_name_while_a_claim_holds_a_card(rig):
+    kubelet = rig.start_agent()
+    rig.node.prepare(claim_of("a", card("18")))
+    vendor = sockets.Server(rig.paths.device_plugin_dir / "habanalabs.sock", lambda server: None)
+    try:
+        kubelet.wait(lambda: kubelet.registrations == 3 and len(kubelet.healthy(GAUDI)) == 7)
+        assert rig.node.snapshot().standby == {}
+    finally:
+        vendor.stop()

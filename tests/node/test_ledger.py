@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from device_plugin.model.errors import Refusal
-from device_plugin.model.holds import Pod
+from device_plugin.model.holds import Limits, Pod
 from device_plugin.node import kubelet_holds
 from device_plugin.simulate.kubelet import Allocation
 from device_plugin.wire.deviceplugin.v1beta1 import api_pb2 as api
@@ -183,3 +183,32 @@ def test_a_finished_pod_stays_ended_between_the_removal_of_its_object_and_of_its
     rig.node.set_pods([pod("done", finished=True)])
     rig.node.set_pods([])
     assert rig.node.snapshot().holds == ()
+
+
+def test_an_init_containers_card_is_handed_on_even_if_its_pod_has_a_folder_already(rig):
+    kubelet = rig.start_agent()
+    rig.node.set_pods([pod("p", limits=(Limits("init", (GAUDI,), hands_on=True), Limits("main", (GAUDI,))))])
+    kubelet.record("p", {GAUDI: kubelet.allocate(GAUDI, [ONE])}, container="init")
+    assert kubelet.allocate(GAUDI, [ONE]).answer.envs["HABANA_VISIBLE_DEVICES"] == "0"
+
+
+@pytest.mark.parametrize(
+    "cgroup",
+    [
+        "cpu/kubepods/burstable/poda-1/container",
+        "kubepods.slice/kubepods-poda_1.slice",
+        "kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-poda_1.slice",
+    ],
+)
+def test_of_the_pods_that_a_new_kubelet_drops_only_those_with_a_cgroup_still_hold(rig, cgroup):
+    rig.sysfs.write(f"sys/fs/cgroup/{cgroup}")
+    kubelet = rig.start_agent()
+    kubelet.record("a-1", {GAUDI: kubelet.allocate(GAUDI, [card("db")])})
+    kubelet.record("job", {GAUDI: kubelet.allocate(GAUDI, [ONE])})
+    rig.node.refresh()
+    rig.stop_agent()
+    kubelet.stop()
+    kubelet.allocations.clear()
+    kubelet.start()
+    rig.start_agent().wait(lambda: len(kubelet.healthy(GAUDI)) == 7)
+    eventually(lambda: [hold.pod_uids for hold in rig.node.snapshot().holds] == [("a-1",)])

@@ -205,3 +205,8 @@ def test_a_gpu_without_a_name_waits_for_the_operators_toolkit(gpus, node, make_n
     assert node.start().offers() == {}
     gpus.touch("/run/nvidia/validations/toolkit-ready")
     eventually(lambda: len(node.offers()) == 4)
+
+
+def test_a_gpu_waits_for_the_operators_toolkit_before_its_library_is_found(gpus, node):
+    gpus.touch("/run/nvidia/validations/.driver-ctr-ready")
+    assert node.start().offers() == {}

@@ -62,7 +62,8 @@ class CdiNames:
 
     def searched(self, question: Question) -> frozenset[str]:
         """Return the UUIDs that a search has covered: none while the GPU Operator installs its toolkit."""
-        steps = question.driver_root == OPERATOR_ROOT and list_names(below(self._root, _OPERATOR_STEPS))
+        may_be_its = question.driver_root in (None, OPERATOR_ROOT)
+        steps = may_be_its and list_names(below(self._root, _OPERATOR_STEPS))
         if steps and "toolkit-ready" not in steps:
             return frozenset()
         return frozenset(_searched(self._result.question, question))
