@@ -17,6 +17,9 @@ MANIFESTS = REPOSITORY / "manifests"
 CHART = MANIFESTS / "chart"
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "numa-device-plugin"
+MULTIARCH = sysconfig.get_config_var(
+    "MULTIARCH"
+)  # Read before any thread starts: its first call is not safe.
 DEBIAN = CACHE / "debian"
 KUBERNETES_VERSIONS = ("1.29.4", "1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3")
 HELM_VERSION = "4.2.0"
@@ -112,8 +115,7 @@ def environment(version):
     )
     unpacked = [DEBIAN / folder for folder in ("usr/bin", "usr/sbin", "bin", "sbin")]
     path = [kubernetes, helm().parent, *unpacked, os.environ["PATH"], "/usr/sbin"]
-    multiarch = sysconfig.get_config_var("MULTIARCH")
-    libraries = [DEBIAN / "usr/lib" / multiarch, DEBIAN / "lib" / multiarch]
+    libraries = [DEBIAN / "usr/lib" / MULTIARCH, DEBIAN / "lib" / MULTIARCH]
     libraries += filter(None, [os.environ.get("LD_LIBRARY_PATH")])
     return {
         **os.environ,
