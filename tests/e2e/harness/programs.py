@@ -17,9 +17,7 @@ MANIFESTS = REPOSITORY / "manifests"
 CHART = MANIFESTS / "chart"
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "numa-device-plugin"
-MULTIARCH = sysconfig.get_config_var(
-    "MULTIARCH"
-)  # Read before any thread starts: its first call is not safe.
+MULTIARCH = sysconfig.get_config_var("MULTIARCH")  # Its first call is not safe among threads.
 DEBIAN = CACHE / "debian"
 KUBERNETES_VERSIONS = ("1.29.4", "1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3")
 HELM_VERSION = "4.2.0"
