@@ -1,5 +1,6 @@
 """What the agent does at each step in the life of a pod. Any thread may call any method."""
 
+import collections
 import logging
 import threading
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ class Hooks:
         self._workloads = Workloads()
         self._pins = Pins(node, self._workloads, self._report)
         self._cpusets = Cpusets(node, self._workloads, self._report)
+        self._stopped: collections.deque[str] = collections.deque(maxlen=256)  # The latest ones.
         self.nics = Nics(node, self._report, wake)
 
     def synchronize(self, sandboxes: Sequence[Sandbox], containers: Sequence[Container]) -> Changes:
@@ -83,6 +85,8 @@ class Hooks:
 
     def started(self, seen: Container) -> None:
         with self._lock:
+            if seen.id in self._stopped:  # A brief container's stop can be told before its start.
+                return
             if seen.id not in self._workloads.containers:  # Older runtimes miss one during Synchronize.
                 self._workloads.sandboxes[seen.sandbox.id] = seen.sandbox
                 self._workloads.containers[seen.id] = seen
@@ -113,6 +117,7 @@ class Hooks:
 
     def stop(self, id: str) -> Changes:
         with self._lock:
+            self._stopped.append(id)
             self._forget(id)
             return self._updates()
 

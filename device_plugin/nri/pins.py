@@ -32,8 +32,13 @@ class Pins:
         if container.name in created or not sandbox.guaranteed:
             return
         created[container.name] = container.shares
+        self._release_init_containers(container)
+
+    def _release_init_containers(self, container: Container) -> None:
+        sandbox = container.sandbox
         own = [pin for pin in self._node.snapshot().pins if pin.pod_uid == sandbox.pod.uid]
-        sizes = {pin.container: len(pin.cpus) * SHARES_PER_CPU for pin in own} | created
+        sizes = {pin.container: len(pin.cpus) * SHARES_PER_CPU for pin in own}
+        sizes |= self._created.get(sandbox.id, {})
         # NRI does not say which containers are init containers. But only they take a pod's sum past its
         # size, and each has ended when a later container is first created.
         if sum(sizes.values()) > sandbox.shares:
@@ -52,6 +57,8 @@ class Pins:
             # The scheduler has counted these pods as gone, or it would not have sent this one.
             idle = self._idle_pods()
             self._release(lambda pin: pin.pod_uid in idle)
+            if pin is None:  # The end of an init container may have been told only after the first try.
+                self._release_init_containers(container)
             self._change(container, pin, snapshot)
 
     def catch_up(self) -> bool:

@@ -100,10 +100,10 @@ def test_bad_state_disk_refuses_claims_and_serves_limits(agent, cluster, witness
 
     run("cp", "/dev/zero", agent.state_dir / "filler", check=False)
     waiting = create_claim_pod(cluster, "waiting", 1)
-    full = cluster.create_pod("full", {GAUDI: 3})
     message = waiting.wait_for_event("FailedPrepareDynamicResources", "No space left on device")
     assert f"cannot write {agent.state_dir}/state.json" in message
-    full.wait_running()
+    cluster.wait_for_allocatable(GAUDI, 6)  # Or both APIs might pick the waiting claim's card.
+    cluster.run_pod("full", {GAUDI: 3})
 
     agent.kill()
     (agent.state_dir / "filler").unlink()

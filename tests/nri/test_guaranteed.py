@@ -108,6 +108,15 @@ def test_init_containers_give_their_cpus_back(nri, inits, apps):
     assert len(rig.cpus.exclusive) == int(sum(apps))
 
 
+def test_an_init_container_whose_stop_is_told_before_its_start_gives_its_cpus_back(nri):
+    rig = nri(PODS)
+    pod = rig.runtime.run_pod("a", cpus=2, guaranteed=True)
+    init = rig.run(pod, "init", cpus=2)
+    rig.runtime.stop_container(init)
+    rig.runtime.start_container(init)
+    assert cpus_of(rig.run(pod, "app", cpus=2)) == rig.cpus.exclusive
+
+
 def test_a_container_that_crashes_before_its_sibling_starts_keeps_its_cpus(nri):
     rig = nri(PODS)
     pod = rig.runtime.run_pod("a", cpus=4, guaranteed=True)
