@@ -214,6 +214,9 @@ def test_plain_manifest_idles_quietly_on_a_tainted_node_with_no_devices(cluster,
 
     agent = agent_pod(cluster)
     wait_until_ready(agent)
+    # It is ready before its other parts have started.
+    started = ["Connected to NRI", *(["registered the DRA driver"] if cluster.serves_dra else [])]
+    wait_until(lambda: all(words in agent.logs() for words in started), "the agent's start to end")
     log = agent.logs()
     assert stays(lambda: agent.logs() == log, seconds=3)
     assert complaints(agent) == []
